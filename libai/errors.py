@@ -1,0 +1,29 @@
+"""Errors whose message is the whole story. The launcher prints them without a traceback."""
+
+
+class LibaiError(Exception):
+    """Something the user can mend; the message names the cause and the remedy."""
+
+
+class ConfigError(LibaiError, ValueError):
+    """A config, override or layout that cannot be honoured."""
+
+
+class DataError(LibaiError, ValueError):
+    """A data set, data file or batch that cannot be used."""
+
+
+class ModelError(LibaiError, ValueError):
+    """A model that breaks the trainer's contract, or does not fit the layout."""
+
+
+class CheckpointError(LibaiError, RuntimeError):
+    """A checkpoint that cannot be written, or cannot be read whole."""
+
+
+class TrainingError(LibaiError, RuntimeError):
+    """A run that must not go on, such as one whose loss is no longer finite."""
+
+
+class Terminated(LibaiError):
+    """The run was asked to stop by SIGTERM, and has saved its state."""
