@@ -1,0 +1,1 @@
+"""What has to be done to OneFlow's shared libraries. Nothing here imports OneFlow."""
