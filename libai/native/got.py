@@ -1,14 +1,14 @@
 """Redirect liboneflow's calls to a C function by writing its global offset table (glibc, x86-64)."""
 
 import ctypes
-import functools
 import importlib.util
 import os
+import re
 import struct
 from pathlib import Path
 
-_DT_PLTRELSZ, _DT_STRTAB, _DT_SYMTAB, _DT_JMPREL = 2, 5, 6, 23
-_SYMBOL_BYTES = 24
+_DT_PLTRELSZ, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_JMPREL = 2, 5, 6, 10, 23
+_WORDS_PER_SYMBOL = 6  # the first is where its name starts
 
 
 def oneflow_folder() -> Path:
@@ -27,9 +27,8 @@ def wheel_file(pattern: str) -> Path:
     raise LookupError(f"this OneFlow build has no {root / pattern}")
 
 
-@functools.cache
-def _slots() -> dict[bytes, int]:
-    """The address of the table entry of each function that liboneflow calls through its PLT."""
+def _slot(symbol: bytes) -> int:
+    """The address of the table entry through which liboneflow calls `symbol`."""
     # Only the extension knows where liboneflow's dependencies are. Loading it opens no port.
     ctypes.CDLL(str(wheel_file("oneflow/_oneflow_internal*.so")))
     library = ctypes.CDLL(str(wheel_file("oneflow.libs/liboneflow-*.so")), os.RTLD_NOLOAD)
@@ -42,12 +41,15 @@ def _slots() -> dict[bytes, int]:
             break
         dynamic[tag] = value
         entry += 16
-    slots = {}
+    # A name may be stored as the tail of a longer one, so any match can be the one in use.
+    names = ctypes.string_at(dynamic[_DT_STRTAB], dynamic[_DT_STRSZ])
+    starts = {match.start() for match in re.finditer(re.escape(symbol + b"\0"), names)}
+    symbols = ctypes.cast(dynamic[_DT_SYMTAB], ctypes.POINTER(ctypes.c_uint32))
     relocations = ctypes.string_at(dynamic[_DT_JMPREL], dynamic[_DT_PLTRELSZ])
     for offset, info, _ in struct.iter_unpack("QQq", relocations):
-        name = ctypes.c_uint32.from_address(dynamic[_DT_SYMTAB] + _SYMBOL_BYTES * (info >> 32)).value
-        slots[ctypes.string_at(dynamic[_DT_STRTAB] + name)] = base + offset
-    return slots
+        if symbols[_WORDS_PER_SYMBOL * (info >> 32)] in starts:
+            return base + offset
+    raise LookupError(f"liboneflow does not call {symbol.decode()} through its table")
 
 
 def rebind(symbol: bytes, address: int) -> None:
@@ -56,6 +58,4 @@ def rebind(symbol: bytes, address: int) -> None:
     Works before and after `import oneflow`. The caller keeps the code at `address` alive.
     Raises LookupError if this OneFlow build does not call `symbol` through its table.
     """
-    if symbol not in _slots():
-        raise LookupError(f"liboneflow does not import {symbol.decode()}")
-    ctypes.c_uint64.from_address(_slots()[symbol]).value = address
+    ctypes.c_uint64.from_address(_slot(symbol)).value = address

@@ -1,0 +1,19 @@
+"""Every fast op, as a function of local, global or lazy tensors. See docs/kernels.md."""
+
+from libai.kernels.attend import attention
+from libai.kernels.basic import bias_add, bias_gelu, layer_norm, rms_norm, softmax, sum_of_squares
+from libai.kernels.loss import cross_entropy
+from libai.kernels.masks import DropoutKey, dropout
+
+__all__ = [
+    "DropoutKey",
+    "attention",
+    "bias_add",
+    "bias_gelu",
+    "cross_entropy",
+    "dropout",
+    "layer_norm",
+    "rms_norm",
+    "softmax",
+    "sum_of_squares",
+]

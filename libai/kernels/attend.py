@@ -1,0 +1,94 @@
+"""Scaled dot-product attention."""
+
+import math
+
+from libai.kernels.basic import softmax
+from libai.kernels.masks import DropoutKey, dropout
+from libai.kernels.ops import arange
+from libai.runtime import flow
+
+_MASKED_SCORE = -10000.0
+
+
+def attention(
+    query: flow.Tensor,
+    key: flow.Tensor | None = None,
+    value: flow.Tensor | None = None,
+    *,
+    mask: flow.Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    dropout_key: DropoutKey | None = None,
+) -> flow.Tensor:
+    """Attend from [batch, queries, heads, d] to [batch, keys, heads, d]; returns the shape of the first.
+
+    Without `key` and `value`, `query` is [batch, length, heads, 3 * d] and holds all three side by side.
+    `mask` is [batch or 1, 1, queries or 1, keys]; where it is zero the score becomes -10000.
+    `causal` lines the last query up with the last key. `scale` defaults to 1 / sqrt(d).
+    """
+    width = _check_shapes(query, key, value, mask, causal)
+    if dropout_p and dropout_key is None:
+        raise ValueError(f"attention with dropout_p={dropout_p} needs a dropout_key")
+    if scale is None:
+        scale = 1 / math.sqrt(width)
+    if mask is not None and mask.dtype != flow.bool:
+        mask = mask != 0
+    inputs = (query,) if key is None else (query, key, value)
+    return _from_stock_ops(inputs, mask, causal, scale, dropout_p, dropout_key if dropout_p else None)
+
+
+def _check_shapes(
+    query: flow.Tensor,
+    key: flow.Tensor | None,
+    value: flow.Tensor | None,
+    mask: flow.Tensor | None,
+    causal: bool,
+) -> int:
+    """Returns the width of a head."""
+    if query.ndim != 4:
+        raise ValueError(f"query has shape {tuple(query.shape)}; it must be [batch, length, heads, width]")
+    batch, queries, heads, width = query.shape
+    if key is None and value is None:
+        if width % 3:
+            raise ValueError(f"a packed query's last axis holds q, k and v, but 3 does not divide {width}")
+        keys, width = queries, width // 3
+    elif key is None or value is None:
+        raise ValueError("attention needs both key and value, or neither")
+    else:
+        keys = key.shape[1]
+        if not key.shape == value.shape == (batch, keys, heads, width):
+            shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
+            raise ValueError(f"query, key and value may differ only in the query's length, but are {shapes}")
+    if causal and queries > keys:
+        raise ValueError(f"causal attention from {queries} queries needs at least as many keys, not {keys}")
+    if mask is not None:
+        shape = tuple(mask.shape)
+        if shape not in [(b, 1, q, keys) for b in (batch, 1) for q in (queries, 1)]:
+            raise ValueError(f"mask has shape {shape}; it must be [{batch} or 1, 1, {queries} or 1, {keys}]")
+    return width
+
+
+def _from_stock_ops(
+    inputs: tuple[flow.Tensor, ...],
+    mask: flow.Tensor | None,
+    causal: bool,
+    scale: float,
+    p: float,
+    key: DropoutKey | None,
+) -> flow.Tensor:
+    if len(inputs) == 1:
+        inputs = inputs[0].chunk(3, dim=3)
+    q, k, v = (x.permute(0, 2, 1, 3) for x in inputs)
+    scores = flow.matmul(q, k, transpose_b=True, alpha=scale)
+    if mask is not None:
+        keep = mask.to(scores.dtype)
+        scores = scores * keep + (1 - keep) * _MASKED_SCORE
+    if causal:
+        queries, keys = scores.shape[2:]
+        seen = arange(keys, q).reshape(1, keys) <= arange(queries, q).reshape(queries, 1) + (keys - queries)
+        scores = scores + flow.log(seen.to(scores.dtype))  # 0 or -inf
+    weights = softmax(scores)
+    if key is not None:
+        weights = dropout(weights, p, key)
+    return flow.matmul(weights, v).permute(0, 2, 1, 3).contiguous()

@@ -1,0 +1,53 @@
+"""Norms, biases and activations: ops that OneFlow knows by name, with its own SBP rules and gradients."""
+
+from libai.kernels.ops import on_cuda, use_plugin
+from libai.runtime import flow
+
+
+def layer_norm(
+    x: flow.Tensor, weight: flow.Tensor | None, bias: flow.Tensor | None, eps: float, num_axes: int = 1
+) -> flow.Tensor:
+    """Normalise over the last `num_axes` axes, then scale by `weight` and shift by `bias`."""
+    first = x.ndim - num_axes
+    if use_plugin(x) or on_cuda(x):
+        axes = dict(begin_norm_axis=first, begin_params_axis=first, epsilon=eps)
+        if weight is not None and bias is not None:
+            return flow._C.layer_norm_affine(x, weight, bias, **axes)
+        y = flow._C.layer_norm(x, **axes)
+    else:  # OneFlow's own CPU kernel for this op aborts
+        dims = list(range(first, x.ndim))
+        centred = x - x.mean(dims, keepdim=True)
+        y = centred * flow.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
+    if weight is not None:
+        y = y * weight
+    return y if bias is None else y + bias
+
+
+def rms_norm(x: flow.Tensor, weight: flow.Tensor, eps: float) -> flow.Tensor:
+    """Divide by the root mean square of the last axis, then scale by `weight`."""
+    return x * flow.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
+
+
+def bias_add(x: flow.Tensor, bias: flow.Tensor) -> flow.Tensor:
+    """Add `bias` along the last axis."""
+    return flow._C.bias_add(x, bias, axis=x.ndim - 1)
+
+
+def bias_gelu(x: flow.Tensor, bias: flow.Tensor | None) -> flow.Tensor:
+    """The exact (erf) GELU of `x + bias`."""
+    if bias is None:
+        return flow.gelu(x)
+    if use_plugin(x) or on_cuda(x):
+        return flow._C.fused_bias_add_gelu(x, bias, axis=x.ndim - 1)
+    return flow.gelu(bias_add(x, bias))
+
+
+def softmax(x: flow.Tensor) -> flow.Tensor:
+    """Softmax over the last axis."""
+    return flow.softmax(x, dim=x.ndim - 1)
+
+
+def sum_of_squares(x: flow.Tensor) -> flow.Tensor:
+    """The sum of the squares of a local tensor, accumulated in float64. Shape [1]; no gradient."""
+    wide = x.detach().to(flow.float64)
+    return (wide * wide).sum().reshape(1).to(x.dtype)

@@ -1,0 +1,72 @@
+"""Dropout whose mask is a hash of each element's place in the run, not of a generator's state.
+
+The hash works on 31-bit words with multiplication, addition and division only, because OneFlow has
+no bitwise ops and the fallback must draw the very mask that csrc/hash.h draws.
+"""
+
+from typing import NamedTuple
+
+from libai.kernels.ops import arange
+from libai.runtime import flow
+
+_WORD = 2**31
+_ODD = 1327217885  # 2**31 over the golden ratio
+_ROUNDS = 4
+
+
+class DropoutKey(NamedTuple):
+    """Says which mask to draw for a tensor that is read as [rows, lines, last axis]."""
+
+    first_sample: flow.Tensor  # int64 [1], broadcast: the number in the run of the sample in row 0
+    rows: int  # samples in the global micro-batch
+    stream: int  # below 2**31; tells seeds and call sites apart
+
+
+def dropout(x: flow.Tensor, p: float, key: DropoutKey) -> flow.Tensor:
+    """Zero each element with probability `p` and scale the rest by 1 / (1 - p)."""
+    if p == 0:
+        return x
+    threshold, gain = mask_settings(p, key, x.shape[0])
+    return x * ((_draw(x, key) >= threshold).to(x.dtype) * gain)
+
+
+def mask_settings(p: float, key: DropoutKey, batch: int) -> tuple[int, float]:
+    """The least draw that keeps an element, and the factor on those kept."""
+    if not 0 <= p <= 1:
+        raise ValueError(f"the dropout probability is {p}; it must be from 0 to 1")
+    if key.rows < 1 or batch % key.rows:
+        raise ValueError(
+            f"the dropout key has rows={key.rows}, which does not divide the first axis, {batch}"
+        )
+    if not 0 <= key.stream < _WORD:
+        raise ValueError(f"the dropout key has stream={key.stream}; it must be from 0 to 2**31 - 1")
+    if key.first_sample.dtype != flow.int64 or key.first_sample.shape != (1,):
+        raise ValueError("the dropout key's first_sample must be an int64 tensor of shape [1]")
+    return round(p * _WORD), 1 / (1 - p) if p < 1 else 0.0
+
+
+def _mix(x: flow.Tensor, addend: flow.Tensor) -> flow.Tensor:
+    turned = flow.fmod(x * 2**16 + x // 2**15, _WORD)
+    return flow.fmod(turned * (turned + _ODD) + addend, _WORD)
+
+
+def _scramble(a: flow.Tensor, b: flow.Tensor) -> tuple[flow.Tensor, flow.Tensor]:
+    for _ in range(_ROUNDS):
+        a, b = _mix(a, b), a
+    return a, b
+
+
+def _draw(x: flow.Tensor, key: DropoutKey) -> flow.Tensor:
+    """A uniform 31-bit number for each element of `x`."""
+    count = x.shape[:-1].numel() if x.ndim > 1 else 1
+    lines = max(count // key.rows, 1)
+    index = arange(count, x).reshape(*x.shape[:-1], 1)
+    columns = arange(x.shape[-1], x)
+    if x.is_global:  # hash only this rank's rows
+        splits = [flow.sbp.split(axis) for axis in range(x.ndim - 1)]
+        index = index.to_global(sbp=[sbp if sbp in splits else flow.sbp.broadcast for sbp in x.sbp])
+    sample = index // lines + key.first_sample
+    a, b = _scramble(flow.fmod(sample + _ODD, _WORD), flow.fmod(sample // _WORD * _ODD + key.stream, _WORD))
+    a, b = _scramble(flow.fmod(a + flow.fmod(index, lines), _WORD), b)
+    counter = flow.fmod(a + columns * _ODD, _WORD)
+    return _mix(_mix(counter, b), counter)
