@@ -1,0 +1,30 @@
+"""Starts the ranks of a run, watches them, and ends them all when one fails. Imports no OneFlow."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from libai.errors import LibaiError
+from libai.launch.settings import read_settings
+from libai.launch.supervisor import Supervisor
+from libai.native.build import ensure_built
+from libai.utils.failure import describe
+
+__all__ = ["launch"]
+
+
+def launch(script: str, args: Sequence[str], nproc: int | str, command: str) -> int:
+    """Run `script` (a file, or `module:function`) on `nproc` ranks of this host; return the exit code.
+
+    `command` is what the user typed, for the run's record. Call this from the main thread.
+    """
+    try:
+        settings = read_settings(script, args, nproc, os.environ.get("LIBAI_COMMAND", command))
+        ensure_built()  # once here, so that the ranks find the kernels compiled
+        message, code = Supervisor(settings).run()
+    except (LibaiError, KeyboardInterrupt) as error:
+        message, code = describe(error)
+    if message:
+        # On a terminal the cursor may stand at the end of a progress bar.
+        print("\n" * sys.stderr.isatty() + message, file=sys.stderr, flush=True)
+    return code

@@ -1,0 +1,88 @@
+"""The first code of every rank: ties the process to its launcher, then runs the user's script.
+
+It is run by path, so that a rank uses the launcher's own copy of libai whatever the working folder holds.
+"""
+
+import fcntl
+import importlib
+import os
+import select
+import signal
+import sys
+import time
+import types
+from pathlib import Path
+
+# Ignored by default, so it does no harm to a process that has not yet installed the handler.
+PING = signal.SIGURG
+
+
+def die_with_launcher(lifeline: int) -> None:
+    """Have the kernel kill this process group, DataLoader workers included, when the pipe closes."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([lifeline], [], [], 0)[0]:
+        os._exit(1)
+
+
+def split_stderr(native: int) -> None:
+    """Python keeps the user's terminal; what native code writes goes through the launcher's filter."""
+    stream = os.fdopen(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace")
+    sys.stderr = sys.__stderr__ = stream  # type: ignore[misc]
+    os.dup2(native, 2)
+    os.close(native)
+
+
+def main() -> None:
+    lifeline, reports, native = map(int, sys.argv[1:4])
+    cpus, script = sys.argv[4:6]
+    del sys.argv[:5]
+    die_with_launcher(lifeline)
+    split_stderr(native)
+    os.sched_setaffinity(0, map(int, cpus.split(",")))
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # a killed rank flushes nothing
+    checkout = str(Path(__file__).resolve().parents[2])
+    sys.path[:1] = [] if checkout in sys.path else [checkout]
+
+    from libai.launch.events import Event
+    from libai.utils import failure
+
+    rank, pid = int(os.environ["RANK"]), os.getpid()
+
+    def tell(event: Event) -> None:
+        if os.getpid() == pid:  # a forked child does not speak for the rank
+            os.write(reports, event.encode())
+
+    def report(message: str, code: int) -> None:
+        if os.getpid() != pid:
+            print(message, file=sys.stderr)
+            return
+        signal.signal(PING, signal.SIG_IGN)
+        tell(Event("failed", code, message))
+        # Leaving now would abort peers that are still closing their files. The launcher ends us all.
+        time.sleep(3600)
+
+    failure.install(report)
+    signal.signal(PING, lambda *_: tell(Event("busy")))
+    try:
+        importlib.import_module("libai.runtime")
+        sys.path.insert(0, os.getcwd())
+        if os.path.isfile(script):
+            sys.path.insert(0, str(Path(script).resolve().parent))
+            module = sys.modules["__main__"] = types.ModuleType("__main__")
+            module.__file__ = os.path.abspath(script)
+            exec(compile(Path(script).read_bytes(), module.__file__, "exec"), vars(module))
+        else:
+            name, _, function = script.partition(":")
+            status = getattr(importlib.import_module(name), function)()
+            if isinstance(status, int):
+                raise SystemExit(status)
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            failure.fail(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next))
+    tell(Event("finished", rank))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""One rank's process, seen from the launcher: starts it and turns what it does into events."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+
+from libai.launch import bootstrap
+from libai.launch.events import Event, Events
+from libai.launch.settings import Settings
+from libai.utils.failure import INTERRUPTED, TERMINATED
+
+# From such a line on, native output is a dying process's last words: shown only if it died first.
+_FATAL = re.compile(rb"F\d{4,8} \d\d:|\*\*\* (Aborted|Check failure)|terminate called|Stack trace \(")
+_PEER_GONE = re.compile(r"Machine \d+ lost|closed by peer|Connection reset by peer|Broken pipe")
+
+
+class Rank:
+    def __init__(self, number: int, settings: Settings, env: dict[str, str], cpus: list[int], events: Events):
+        self.number = number
+        self.done = False  # it has exited, or has reported its failure and waits to be killed
+        self._name = f"Rank {number}" + (f" on host {settings.host}" if settings.hosts > 1 else "")
+        self._alone = settings.world_size == 1
+        self._events = events
+        self._last_words = bytearray()
+        lifeline, self._lifeline = os.pipe()
+        reports, reports_in = os.pipe()
+        native, native_in = os.pipe()
+        passed = (lifeline, reports_in, native_in)
+        own = [*map(str, passed), ",".join(map(str, cpus))]
+        self._process = subprocess.Popen(
+            [sys.executable, bootstrap.__file__, *own, settings.script, *settings.args],
+            env=env,
+            stdin=None if number == 0 else subprocess.DEVNULL,
+            pass_fds=passed,
+            start_new_session=True,  # Ctrl-C reaches the launcher alone, and the rank leads its own group
+        )
+        for descriptor in passed:
+            os.close(descriptor)
+        self._readers = [_thread(self._read_reports, reports), _thread(self._read_native, native)]
+        self._waiter = _thread(self._wait)
+
+    def signal(self, number: int, children_too: bool = False) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                (os.killpg if children_too else os.kill)(self._process.pid, number)
+
+    def join(self) -> None:
+        self._waiter.join()
+        os.close(self._lifeline)
+
+    def _read_reports(self, descriptor: int) -> None:
+        with open(descriptor, "rb") as lines, contextlib.suppress(ValueError):  # killed in mid-line
+            for event in map(Event.decode, lines):
+                if event.kind == "failed":
+                    self.done = True
+                    if not self._alone and event.number not in (INTERRUPTED, TERMINATED):
+                        event = Event("failed", event.number, f"{self._name} failed:\n{event.text}")
+                self._events.put(event)
+
+    def _read_native(self, descriptor: int) -> None:
+        with open(descriptor, "rb") as lines:
+            for line in lines:
+                if self._last_words or _FATAL.match(line):
+                    self._last_words += line
+                else:
+                    _show(line)
+
+    def _wait(self) -> None:
+        # Until the process is reaped its id cannot be given to another, so its group is safe to kill.
+        os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+        self.signal(signal.SIGKILL, children_too=True)
+        status = self._process.wait()
+        for reader in self._readers:
+            reader.join(1)
+        if status == 0:
+            _show(bytes(self._last_words))
+        self.done = True
+        self._events.put(self._explain(status))
+
+    def _explain(self, status: int) -> Event:
+        words = self._last_words.decode(errors="replace").rstrip()
+        if status == 0:
+            return Event("exited", self.number)
+        if status > 0:
+            return Event("failed", status, f"{self._name} exited with status {status}.\n{words}".rstrip())
+        if status == -signal.SIGTERM:
+            return Event("failed", TERMINATED, "Stopped by SIGTERM; nothing was saved on the way out.")
+        if status == -signal.SIGKILL:
+            return Event(
+                "failed",
+                128 - status,
+                f"{self._name} was killed by SIGKILL. The likely cause is the kernel's out-of-memory killer "
+                "(`dmesg` tells): use a smaller micro-batch, or split the model over more memory.",
+            )
+        kind = "failed" if status != -signal.SIGABRT else "bereft" if _PEER_GONE.search(words) else "aborted"
+        text = f"{self._name} died of signal {-status} ({signal.strsignal(-status)}).\n{words}"
+        return Event(kind, 128 - status, text.rstrip())
+
+
+def _show(text: bytes) -> None:
+    with contextlib.suppress(OSError):  # the rank must not block because nobody reads our output
+        os.write(2, text)
+
+
+def _thread(target: Callable[..., None], *args: int) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, daemon=True)
+    thread.start()
+    return thread
