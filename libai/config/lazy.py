@@ -27,9 +27,9 @@ class LazyCall:
     def __init__(self, target: Any) -> None:
         if not (callable(target) or isinstance(target, str | Mapping)):
             raise TypeError(f"LazyCall takes a callable, an import path or a lazy call, not {target!r}.")
-        if dataclasses.is_dataclass(target):
+        if dataclasses.is_dataclass(target) and callable(target):
             # omegaconf would replace a dataclass by its fields.
-            target = import_path(target) or functools.partial(target)  # type: ignore[arg-type]
+            target = import_path(target) or functools.partial(target)
         self._target = target
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> DictConfig:
@@ -49,6 +49,8 @@ class LazyConfig:
             raise ConfigError("No config file was given. Pass one with --config-file.")
         if not path.is_file():
             raise ConfigError(_not_a_file(path))
+        values: Mapping[str, Any]
+        cfg: DictConfig | None
         with config_errors(f"{path}: "):
             if path.suffix.lower() in (".yaml", ".yml"):
                 values = cfg = load_yaml(path)

@@ -1,0 +1,170 @@
+"""A run's output folder: one live run at a time, and no run destroys the files of an earlier one."""
+
+import errno
+import fcntl
+import itertools
+import logging
+import os
+import re
+import socket
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from libai.config.nodes import escape, put, unresolved
+from libai.errors import ConfigError
+
+_LOCK = ".lock"
+# A run that has just been killed takes a moment to let go.
+_PATIENCE_SECONDS = 2.0
+_STAGING = Path("previous", ".moving")
+_RUN_FILE = re.compile(
+    r"config\.yaml|run(\..+)?\.json|log\.txt.*|metrics\.json|events\.out\.tfevents\..*|last_checkpoint"
+    r"|trace([-_.\d].*)?\.json"
+)
+_CHECKPOINT = re.compile(r"model_(\d+|final|best)")
+
+_held: list[int] = []
+
+
+def claim(output_dir: str | os.PathLike[str]) -> None:
+    """Make the folder and reserve it until this process ends."""
+    folder = Path(output_dir)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        if any(os.path.sameopenfile(descriptor, other) for other in _held):
+            os.close(descriptor)
+            return
+        try:
+            _lock(descriptor, folder)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        _held.append(descriptor)
+        _undo_unfinished_move(folder)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write to the output folder {folder}: {error.strerror}. Set train.output_dir to another."
+        ) from None
+
+
+def _lock(descriptor: int, folder: Path) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            if time.monotonic() < deadline:
+                time.sleep(0.05)
+                continue
+            owner = os.pread(descriptor, 300, 0).decode(errors="replace").strip()
+            raise ConfigError(
+                f"Another run ({owner}) is using the output folder {folder}. "
+                "Stop it, or set train.output_dir to another folder."
+            ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            logging.getLogger(__name__).warning(
+                "The file system of %s has no locks, so a second run there would not be noticed.", folder
+            )
+            break
+    os.ftruncate(descriptor, 0)
+    os.pwrite(descriptor, f"pid {os.getpid()} on {socket.gethostname()}\n".encode(), 0)
+
+
+def _close_inherited() -> None:
+    # A lock lasts as long as any copy of its descriptor, and a data worker may outlive its parent.
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
+def set_aside_earlier_run(output_dir: str | os.PathLike[str], cfg: DictConfig) -> Path | None:
+    """Move an earlier run's files to `previous/<time>/`, and repoint the paths in `cfg` that named them.
+
+    Call it after `claim` and before the new run writes anything. Returns the new place, or None if there was
+    nothing to move.
+    """
+    folder = Path(output_dir)
+    try:
+        _undo_unfinished_move(folder)
+        names = sorted(entry.name for entry in folder.glob("*") if _belongs_to_run(entry))
+        if not names:
+            return None
+        stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+        choices = itertools.chain([stamp], (f"{stamp}_{count}" for count in itertools.count(2)))
+        place = next(path for name in choices if not (path := folder / "previous" / name).exists())
+        # Paths are matched first, while the links among them still lead somewhere.
+        edits = list(_edits(cfg, _Move(folder.resolve(), set(names), place)))
+        (folder / _STAGING).mkdir(parents=True)
+        for name in names:
+            (folder / name).rename(folder / _STAGING / name)
+        # This one rename commits the move. After a crash before it, the next `claim` puts everything back.
+        (folder / _STAGING).rename(place)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot move the earlier run in {folder} aside: {error}. Set train.output_dir to another folder."
+        ) from None
+    for node, key, value in edits:
+        put(node, key, value)
+    return place
+
+
+def _undo_unfinished_move(folder: Path) -> None:
+    staging = folder / _STAGING
+    if not staging.is_dir():
+        return
+    for entry in sorted(staging.iterdir()):
+        if os.path.lexists(folder / entry.name):
+            raise ConfigError(f"Both {entry} and {folder / entry.name} exist. Move one of them away.")
+        entry.rename(folder / entry.name)
+    staging.rmdir()
+
+
+def _belongs_to_run(entry: Path) -> bool:
+    if not entry.is_dir():
+        return bool(_RUN_FILE.fullmatch(entry.name))
+    if not entry.name.startswith("model_") or any((entry / name).exists() for name in (_LOCK, "log.txt")):
+        return False  # The user's own folder, or another run inside this one.
+    return bool(_CHECKPOINT.fullmatch(entry.name)) or (entry / "manifest.json").exists()
+
+
+class _Move:
+    def __init__(self, root: Path, names: set[str], place: Path) -> None:
+        self.root, self.names, self.place = root, names, place
+
+    def follow(self, value: Any) -> Path | None:
+        """Where a config value leads after the move, if it is a path to something that moves."""
+        if not isinstance(value, str | Path) or "\0" in str(value):
+            return None
+        path = os.path.expanduser(value)
+        for full in (Path(os.path.abspath(path)), Path(os.path.realpath(path))):
+            for part in (full, *full.parents):
+                if part.name in self.names and Path(os.path.realpath(part.parent)) == self.root:
+                    return self.place / full.relative_to(part.parent)
+        return None
+
+
+def _edits(node: Any, move: _Move) -> Iterable[tuple[Any, Any, Any]]:
+    written = unresolved(node)
+    for key, raw in written.items() if isinstance(written, dict) else enumerate(written):
+        if isinstance(raw, dict | list | tuple):
+            yield from _edits(node[key], move)
+            continue
+        try:
+            value = node[key]
+        except OmegaConfBaseException:  # Unset so far, so not a path into the folder.
+            continue
+        if new := move.follow(value):
+            yield node, key, new if isinstance(value, Path) else escape(str(new))
