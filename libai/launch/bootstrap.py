@@ -3,6 +3,8 @@
 It is run by path, so that a rank uses the launcher's own copy of libai whatever the working folder holds.
 """
 
+import argparse
+import faulthandler
 import fcntl
 import importlib
 import os
@@ -12,6 +14,7 @@ import sys
 import time
 import types
 from pathlib import Path
+from typing import NoReturn
 
 # Ignored by default, so it does no harm to a process that has not yet installed the handler.
 PING = signal.SIGURG
@@ -32,6 +35,12 @@ def split_stderr(native: int) -> None:
     sys.stderr = sys.__stderr__ = stream  # type: ignore[misc]
     os.dup2(native, 2)
     os.close(native)
+    faulthandler.enable(2)  # a crash in native code shows the Python line that led to it
+
+
+def refuse_arguments(self: argparse.ArgumentParser, message: str) -> NoReturn:
+    """Stands in for argparse's `error`, with which every rank would print the same complaint."""
+    raise SystemExit(f"{self.format_usage()}{self.prog}: error: {message}")
 
 
 def main() -> None:
@@ -64,6 +73,7 @@ def main() -> None:
         time.sleep(3600)
 
     failure.install(report)
+    argparse.ArgumentParser.error = refuse_arguments  # type: ignore[method-assign]
     signal.signal(PING, lambda *_: tell(Event("busy")))
     try:
         importlib.import_module("libai.runtime")

@@ -15,8 +15,9 @@ from libai.launch.settings import Settings
 from libai.utils.failure import INTERRUPTED, TERMINATED
 
 # From such a line on, native output is a dying process's last words: shown only if it died first.
-_FATAL = re.compile(rb"F\d{4,8} \d\d:|\*\*\* (Aborted|Check failure)|terminate called|Stack trace \(")
-_PEER_GONE = re.compile(r"Machine \d+ lost|closed by peer|Connection reset by peer|Broken pipe")
+_FATAL = re.compile(rb"F\d{4,8} \d\d:|\*\*\* Aborted|terminate called|Stack trace \(|Fatal Python error")
+# The source files in which OneFlow aborts when it loses a connection.
+_PEER_GONE = re.compile(r"(io_event_poller|socket_(read|write)_helper|(ctrl|rpc)_client)\.cpp:\d+\]")
 
 
 class Rank:
@@ -73,17 +74,18 @@ class Rank:
     def _wait(self) -> None:
         # Until the process is reaped its id cannot be given to another, so its group is safe to kill.
         os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+        self.signal(signal.SIGTERM, children_too=True)  # DataLoader workers free their shared memory
+        for reader in self._readers:
+            reader.join(0.5)  # the pipes close when the last child has gone
         self.signal(signal.SIGKILL, children_too=True)
         status = self._process.wait()
-        for reader in self._readers:
-            reader.join(1)
         if status == 0:
             _show(bytes(self._last_words))
         self.done = True
         self._events.put(self._explain(status))
 
     def _explain(self, status: int) -> Event:
-        words = self._last_words.decode(errors="replace").rstrip()
+        words = self._last_words.decode(errors="replace").partition("\nExtension modules:")[0].rstrip()
         if status == 0:
             return Event("exited", self.number)
         if status > 0:
@@ -97,7 +99,7 @@ class Rank:
                 f"{self._name} was killed by SIGKILL. The likely cause is the kernel's out-of-memory killer "
                 "(`dmesg` tells): use a smaller micro-batch, or split the model over more memory.",
             )
-        kind = "failed" if status != -signal.SIGABRT else "bereft" if _PEER_GONE.search(words) else "aborted"
+        kind = "bereft" if _PEER_GONE.search(words) else "aborted" if status == -signal.SIGABRT else "failed"
         text = f"{self._name} died of signal {-status} ({signal.strsignal(-status)}).\n{words}"
         return Event(kind, 128 - status, text.rstrip())
 

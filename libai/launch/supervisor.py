@@ -61,8 +61,10 @@ class Supervisor:
         if not self.failures:
             return len(self.exited) == self.settings.nproc
         if all(rank.done for rank in self.ranks) and any(event.kind == "failed" for event in self.failures):
-            return True
-        return time.monotonic() > self.end_by
+            # Ranks on other hosts abort once ours are gone, so they too get time to close their files.
+            wait = _SETTLE_SECONDS if self.ranks and self.settings.hosts > 1 else 0
+            self.end_by = min(self.end_by, time.monotonic() + wait)
+        return time.monotonic() >= self.end_by
 
     def _handle(self, event: Event) -> None:
         if event.kind == "signal" and event.number == signal.SIGTSTP:
@@ -173,7 +175,7 @@ class Supervisor:
 
     def _kill_ranks(self) -> None:
         for rank in self.ranks:
-            rank.signal(signal.SIGKILL, children_too=True)
+            rank.signal(signal.SIGKILL)
         for rank in self.ranks:
             rank.join()
 
