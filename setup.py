@@ -1,0 +1,70 @@
+"""Packaging. The ranges here admit the exact versions in requirements.txt and requirements-dev.txt."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).parent
+
+
+class BuildWithConfigs(build_py):
+    """Ships configs/ as libai/config/configs, so that the package installs no top-level name but its own."""
+
+    def run(self):
+        super().run()
+        if self.editable_mode:
+            return
+        for source in (ROOT / "configs").rglob("*"):
+            if source.is_file() and "__pycache__" not in source.parts:
+                target = Path(self.build_lib, "libai", "config", source.relative_to(ROOT))
+                self.mkpath(str(target.parent))
+                self.copy_file(str(source), str(target))
+
+
+setup(
+    name="libai",
+    version=re.search(r'__version__ = "(.+)"', (ROOT / "libai" / "__init__.py").read_text("utf-8"))[1],
+    description="Distributed training on OneFlow: an independent implementation of LiBai's API",
+    author="The LiBai maintainers",
+    license="Apache-2.0",
+    python_requires="==3.10.*",  # the newest that OneFlow 0.9.0 has a wheel for
+    packages=find_packages(include=["libai", "libai.*"]),
+    package_data={"libai.native": ["csrc/**/*"]},
+    include_package_data=False,
+    cmdclass={"build_py": BuildWithConfigs},
+    entry_points={"console_scripts": ["libai = libai.cli:main"]},
+    install_requires=[
+        "oneflow==0.9.0",
+        # OneFlow loads these two even on a CPU, and does not declare them.
+        "nvidia-cublas-cu11>=11.10",
+        "nvidia-cudnn-cu11==8.5.0.96",
+        "numpy>=1.22,<2",
+        "protobuf>=3.20,<4",
+        "fsspec>=2026.9",
+        "greenlet>=3",
+        "omegaconf>=2.4,<2.5",
+        "psutil>=6",
+        "pyyaml>=6",
+        "safetensors>=0.8",
+        "scipy-openblas32>=0.3.34",
+        "tensorboardX>=2.6",
+        "tqdm>=4.66",
+        "xxhash>=3",
+    ],
+    extras_require={
+        "s3": ["s3fs>=2026.9"],
+        "gcs": ["gcsfs"],
+        "dev": [
+            "hypothesis",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "s3fs",
+            "setuptools>=70.1",
+            "types-PyYAML",
+        ],
+    },
+)
