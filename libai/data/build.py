@@ -1,0 +1,271 @@
+"""The loader builders that configs name. Data sets and samplers may arrive lazy or built."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from omegaconf import ListConfig, TupleConfig
+
+from libai.config import instantiate
+from libai.config.instantiate import resolve_target
+from libai.data import mixing
+from libai.data.loader import Loader, trivial_batch_collator
+from libai.data.samplers import CyclicSampler, SingleRoundSampler
+from libai.data.structures import Instance
+from libai.errors import ConfigError, DataError
+from libai.runtime import flow
+from libai.utils import distributed as dist
+
+__all__ = [
+    "build_image_test_loader",
+    "build_image_train_loader",
+    "build_nlp_test_loader",
+    "build_nlp_train_loader",
+    "build_nlp_train_val_test_loader",
+    "trivial_batch_collator",
+]
+
+logger = logging.getLogger(__name__)
+ConcatDataset = flow.utils.data.ConcatDataset
+_Function = Callable[..., Any]
+
+# Options of OneFlow's DataLoader that change neither samples nor order.
+_TUNING_OPTIONS = {"pin_memory", "persistent_workers", "prefetch_factor"}
+
+
+def build_nlp_train_loader(
+    dataset: Any,
+    train_batch_size: int,
+    test_batch_size: int | None = None,
+    sampler: Any = None,
+    num_workers: int = 4,
+    consumed_samples: int = 0,
+    seed: int = 0,
+    collate_fn: _Function | None = None,
+    dataset_mixer: _Function = ConcatDataset,
+    global_batch_size: int | None = None,
+    **options: Any,
+) -> tuple[Loader, None, None]:
+    """An endless loader over one data set or a list of them, shuffled unless `sampler` says otherwise.
+
+    The two Nones stand for validation and test loaders, which `test_batch_size` would be for.
+    """
+    dataset = _mix(_datasets(dataset), dataset_mixer)
+    if sampler is None:
+        sampler = CyclicSampler(dataset, train_batch_size, True, consumed_samples, seed=seed)
+    else:
+        sampler = _sampler(sampler, dataset, train_batch_size, seed=seed, consumed_samples=consumed_samples)
+        if consumed_samples and hasattr(sampler, "set_consumed_samples"):
+            sampler.set_consumed_samples(consumed_samples)
+    loader = _loader(
+        dataset, sampler, train_batch_size, True, seed, num_workers, collate_fn, global_batch_size, options
+    )
+    return loader, None, None
+
+
+def build_image_train_loader(
+    dataset: Any,
+    train_batch_size: int,
+    test_batch_size: int | None = None,
+    sampler: Any = None,
+    num_workers: int = 4,
+    consumed_samples: int = 0,
+    seed: int = 0,
+    collate_fn: _Function | None = None,
+    dataset_mixer: _Function = ConcatDataset,
+    mixup_func: _Function | None = None,
+    global_batch_size: int | None = None,
+    **options: Any,
+) -> tuple[Loader, None, None]:
+    """As `build_nlp_train_loader`. `mixup_func` is left on the loader for the trainer to apply."""
+    loader, _, _ = build_nlp_train_loader(
+        dataset,
+        train_batch_size,
+        test_batch_size,
+        sampler,
+        num_workers,
+        consumed_samples,
+        seed,
+        collate_fn,
+        dataset_mixer,
+        global_batch_size,
+        **options,
+    )
+    loader.mixup_func = _built(mixup_func)
+    return loader, None, None
+
+
+def build_nlp_test_loader(
+    dataset: Any,
+    test_batch_size: int,
+    sampler: Any = None,
+    num_workers: int = 4,
+    seed: int = 0,
+    collate_fn: _Function | None = None,
+    **options: Any,
+) -> Loader:
+    """One pass over a data set, in order unless `sampler` says otherwise."""
+    dataset = _mix(_datasets(dataset), ConcatDataset)
+    if sampler is None:
+        sampler = SingleRoundSampler(dataset, test_batch_size, seed=seed)
+    else:
+        sampler = _sampler(sampler, dataset, test_batch_size, seed=seed)
+    return _loader(dataset, sampler, test_batch_size, False, seed, num_workers, collate_fn, None, options)
+
+
+def build_image_test_loader(
+    dataset: Any,
+    test_batch_size: int,
+    sampler: Any = None,
+    num_workers: int = 4,
+    seed: int = 0,
+    collate_fn: _Function | None = None,
+    **options: Any,
+) -> Loader:
+    """As `build_nlp_test_loader`, but shuffled, so that a limited evaluation meets every class."""
+    if sampler is None:
+        sampler = {"_target_": SingleRoundSampler, "shuffle": True}
+    return build_nlp_test_loader(dataset, test_batch_size, sampler, num_workers, seed, collate_fn, **options)
+
+
+def build_nlp_train_val_test_loader(
+    dataset: Any,
+    splits: Sequence[Sequence[float]],
+    weights: Sequence[float] | None,
+    train_val_test_num_samples: Sequence[int] | None,
+    train_batch_size: int,
+    test_batch_size: int,
+    train_sampler: Any = None,
+    test_sampler: Any = None,
+    num_workers: int = 4,
+    consumed_samples: int = 0,
+    seed: int = 0,
+    collate_fn: _Function | None = None,
+    dataset_mixer: _Function = ConcatDataset,
+    global_batch_size: int | None = None,
+) -> tuple[Loader, Loader | None, Loader | None]:
+    """Cut each data set into consecutive train, validation and test parts, in the ratios of `splits`.
+
+    `weights` are the data sets' shares of the training samples; None follows their sizes. Validation and
+    test samples each count once, and a part with no samples has None for a loader.
+    """
+    datasets = _datasets(dataset)
+    if not isinstance(splits, Sequence) or len(splits) != len(datasets):
+        raise ConfigError(
+            f"splits={splits} needs one [train, validation, test] list for each of the {len(datasets)} "
+            f"data sets, such as {[[949, 50, 1]] * len(datasets)}."
+        )
+    if train_val_test_num_samples is not None:
+        logger.info("train_val_test_num_samples has no effect: training repeats its samples as needed.")
+    ratios = [mixing.shares(f"splits[{i}]", splits[i], 3) for i in range(len(datasets))]
+    train, validation, test = zip(*map(mixing.split, datasets, ratios), strict=True)
+    shares = None if weights is None else mixing.shares("weights", weights, len(datasets))
+    for i, part in enumerate(train):
+        if not part and (shares[i] if shares else not any(train)):
+            raise DataError(
+                f"splits[{i}]={splits[i]} leaves none of the {len(datasets[i])} samples of data set {i} for "
+                "training. Raise the first number."
+            )
+    train_loader, _, _ = build_nlp_train_loader(
+        mixing.blend(train, shares) if shares else [part for part in train if part],
+        train_batch_size,
+        None,
+        train_sampler,
+        num_workers,
+        consumed_samples,
+        seed,
+        collate_fn,
+        dataset_mixer,
+        global_batch_size,
+    )
+
+    def held_out(name: str, parts: Sequence[mixing.DatasetPart], column: int) -> Loader | None:
+        if not any(parts):
+            if any(ratio[column] for ratio in ratios):
+                logger.warning(f"splits={splits} leaves no {name} samples, so there is no {name} loader.")
+            return None
+        mixed = _mix([part for part in parts if part], dataset_mixer)
+        return build_nlp_test_loader([mixed], test_batch_size, test_sampler, num_workers, seed, collate_fn)
+
+    return train_loader, held_out("validation", validation, 1), held_out("test", test, 2)
+
+
+def _is_lazy(value: Any) -> bool:
+    return isinstance(value, Mapping) and "_target_" in value
+
+
+def _built(value: Any) -> Any:
+    return instantiate(value) if _is_lazy(value) else value
+
+
+def _datasets(dataset: Any) -> list[Any]:
+    several = isinstance(dataset, list | tuple | ListConfig | TupleConfig)
+    # A plain list of Instances is itself a data set.
+    several = several and len(dataset) > 0 and not isinstance(dataset[0], Instance)
+    datasets = [_built(one) for one in (dataset if several else [dataset])]
+    for number, one in enumerate(datasets):
+        name = f"dataset[{number}]" if several else "dataset"
+        if one is None:
+            raise DataError(f"The loader's {name} is missing (None). Set it to LazyCall(YourDataset)(...).")
+        sized = hasattr(one, "__len__") and hasattr(one, "__getitem__")
+        if not sized or isinstance(one, str | flow.utils.data.IterableDataset):
+            raise DataError(
+                f"The loader's {name} is of type {type(one).__name__}, not a data set with __len__ and "
+                "__getitem__. Set it to LazyCall(YourDataset)(...)."
+            )
+        if len(one) == 0:
+            raise DataError(
+                f"The loader's {name} ({type(one).__name__}) is empty. Check its path and filters."
+            )
+    return datasets
+
+
+def _mix(datasets: list[Any], mixer: Any) -> Any:
+    if len(datasets) == 1:
+        return datasets[0]
+    return _built(mixer)(datasets)
+
+
+def _sampler(sampler: Any, dataset: Any, batch_size: int, **extra: int) -> Any:
+    layout = {
+        "micro_batch_size": batch_size,
+        "data_parallel_rank": dist.get_data_parallel_rank(),
+        "data_parallel_size": dist.get_data_parallel_size(),
+    }
+    if _is_lazy(sampler):
+        parameters = inspect.signature(resolve_target(sampler["_target_"])).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        offered = {"dataset": dataset, **layout, **extra}
+        wanted = [key for key in offered if (takes_any or key in parameters) and sampler.get(key) is None]
+        sampler = instantiate(sampler, **{key: offered[key] for key in wanted})
+    for key, value in {**layout, "data_size": len(dataset)}.items():
+        if getattr(sampler, key, value) != value:
+            raise ConfigError(
+                f"The sampler has {key}={getattr(sampler, key)}, but this loader needs {value}. Write "
+                f"sampler=LazyCall({type(sampler).__name__})(shuffle=...), and the loader fills in the rest."
+            )
+    return sampler
+
+
+def _loader(
+    dataset: Any,
+    sampler: Any,
+    batch_size: int,
+    training: bool,
+    seed: int,
+    num_workers: int,
+    collate_fn: _Function | None,
+    global_batch_size: int | None,
+    options: dict[str, Any],
+) -> Loader:
+    init = _built(options.pop("worker_init_fn", None))
+    for key, value in options.items():
+        if key not in _TUNING_OPTIONS:
+            raise ConfigError(f"The loader has no option {key}={value!r}. Correct or remove it.")
+        logger.info(f"The loader option {key}={value!r} has no effect.")
+    collate = trivial_batch_collator if collate_fn is None else _built(collate_fn)
+    whole = global_batch_size or batch_size * dist.get_data_parallel_size()
+    return Loader(dataset, sampler, batch_size, training, seed, num_workers, collate, whole, init)

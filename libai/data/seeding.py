@@ -1,0 +1,54 @@
+"""Seed the global generators for one sample, so that augmentation follows position and not process."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from libai.runtime import flow
+
+
+def _hash(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=16).digest(), "big")
+
+
+def seed_generators(*parts: int | str) -> None:
+    # All three are Mersenne Twisters: each gets its own bits, or their streams would be alike.
+    bits = _hash(*parts)
+    random.seed(bits >> 64)
+    np.random.seed(bits >> 32 & 0xFFFFFFFF)
+    flow.manual_seed(bits & 0xFFFFFFFF)
+
+
+@contextmanager
+def borrowed_generators() -> Iterator[None]:
+    """Give Python's and NumPy's generators back as they were.
+
+    OneFlow cannot restore a position in its stream, so it goes on from a seed derived from its last one.
+    That neither repeats earlier draws nor depends on which samples this rank read.
+    """
+    python, numpy, seed = random.getstate(), np.random.get_state(), flow.initial_seed()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        flow.manual_seed(_hash(seed) & 0xFFFFFFFF)
+
+
+def is_deterministic(dataset: object) -> bool:
+    """Whether a data set declares that it draws no random numbers, which saves the cost of seeding.
+
+    The promise does not pass to a subclass that has a `__getitem__` of its own.
+    """
+    for owner in (dataset, *type(dataset).__mro__):
+        names = getattr(owner, "__dict__", {})
+        if "deterministic" in names:
+            return getattr(dataset, "deterministic", False) is True
+        if "__getitem__" in names:
+            break
+    return False

@@ -1,0 +1,344 @@
+"""What every tokenizer shares: special and added tokens, encoding, decoding and saving."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from libai.errors import ConfigError, DataError
+from libai.tokenizer.text_files import PathLike
+
+_FORMAT_VERSION = 1
+_SPECIALS = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "eod"))
+_SPACE_TO_DROP = re.compile(r" (?=[.?!,]|n't\b|'(?:m|s|ve|re)\b)")
+
+
+def _id_of(name: str) -> property:
+    def token_id(self: PreTrainedTokenizer) -> int | None:
+        token = getattr(self, name)
+        return None if token is None else self._id(token)
+
+    return property(token_id)
+
+
+class PreTrainedTokenizer:
+    """A subclass supplies `vocab_size`, `_tokenize`, `_convert_token_to_id` and `_convert_id_to_token`."""
+
+    vocab_files_names: dict[str, str] = {}  # constructor argument -> file name in a saved folder
+    keeps_spaces = False  # whether tokens carry the text's own spacing, so that decoding must not tidy it
+    append_eod = False  # whether data sets end each document with `eod_token`; set by `build_tokenizer`
+    init_kwargs: dict[str, Any]
+
+    bos_token: str | None = None
+    eos_token: str | None = None
+    unk_token: str | None = None
+    sep_token: str | None = None
+    pad_token: str | None = None
+    cls_token: str | None = None
+    mask_token: str | None = None
+    eod_token: str | None = None
+
+    bos_token_id = _id_of("bos_token")
+    eos_token_id = _id_of("eos_token")
+    unk_token_id = _id_of("unk_token")
+    sep_token_id = _id_of("sep_token")
+    pad_token_id = _id_of("pad_token")
+    cls_token_id = _id_of("cls_token")
+    mask_token_id = _id_of("mask_token")
+    eod_token_id = _id_of("eod_token")
+    start_token_id = _id_of("start_token")
+    end_token_id = _id_of("end_token")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        self = super().__new__(cls)
+        # Remembered here, so that a subclass can be saved without passing its arguments up.
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        self.init_kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
+        return self
+
+    def __init__(self, **special_tokens: Any) -> None:
+        self.added_tokens_encoder: dict[str, int] = {}
+        self.added_tokens_decoder: dict[int, str] = {}
+        self.additional_special_tokens: list[str] = []
+        self._set_special_tokens(special_tokens)
+
+    @property
+    def vocab_size(self) -> int:
+        """The size of the vocabulary without added tokens."""
+        raise NotImplementedError
+
+    def _tokenize(self, text: str) -> list[str]:
+        raise NotImplementedError
+
+    def _convert_token_to_id(self, token: str) -> int | None:
+        """None, or the id of `unk_token`, for a token outside the vocabulary."""
+        raise NotImplementedError
+
+    def _convert_id_to_token(self, index: int) -> str:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return self.vocab_size + len(self.added_tokens_encoder)
+
+    def padded_vocab_size(self, multiple: int = 1) -> int:
+        return -(-len(self) // multiple) * multiple
+
+    def get_vocab(self) -> dict[str, int]:
+        return {self._token(index): index for index in range(len(self))}
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return dict(self.added_tokens_encoder)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the class, its vocabulary and its simple attributes. It keys cached token files."""
+        settings = {k: v for k, v in vars(self).items() if isinstance(v, str | int | float)}
+        parts = [type(self).__name__, settings, self.get_vocab(), self.get_added_vocab()]
+        return hashlib.sha256(
+            json.dumps([*parts, self.special_tokens_map], sort_keys=True).encode()
+        ).hexdigest()
+
+    # Special and added tokens
+
+    @property
+    def start_token(self) -> str | None:
+        return self.bos_token or self.cls_token
+
+    @property
+    def end_token(self) -> str | None:
+        return self.eos_token or self.sep_token or self.eod_token
+
+    @property
+    def special_tokens_map(self) -> dict[str, Any]:
+        names = (*_SPECIALS, "additional_special_tokens")
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        named = [getattr(self, name) for name in _SPECIALS]
+        return [token for token in dict.fromkeys(named + self.additional_special_tokens) if token]
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return [self._id(token) for token in self.all_special_tokens]
+
+    def _set_special_tokens(self, tokens: Mapping[str, Any]) -> None:
+        for name, value in tokens.items():
+            if name == "additional_special_tokens":
+                self.additional_special_tokens = list(dict.fromkeys([*getattr(self, name), *(value or ())]))
+            elif name in _SPECIALS and (value is None or isinstance(value, str)):
+                setattr(self, name, value)
+            else:
+                raise ConfigError(
+                    f"{type(self).__name__} cannot take {name}={value!r}. Its special tokens are the strings "
+                    f"{', '.join(_SPECIALS)} and the list additional_special_tokens."
+                )
+
+    def add_special_tokens(self, special_tokens_dict: Mapping[str, Any]) -> int:
+        """Name special tokens, as in {"pad_token": "<pad>"}. Returns how many ids were added."""
+        self._set_special_tokens(special_tokens_dict)
+        return self.add_tokens(self.all_special_tokens)
+
+    def add_tokens(self, new_tokens: str | Iterable[str], special_tokens: bool = False) -> int:
+        """Give the next ids to tokens that have none. Returns how many were added."""
+        tokens = [new_tokens] if isinstance(new_tokens, str) else list(new_tokens)
+        before = len(self)
+        for token in tokens:
+            index = self._convert_token_to_id(token)
+            known = index is not None and self._convert_id_to_token(index) == token
+            if token and not known and token not in self.added_tokens_encoder:
+                self.added_tokens_decoder[len(self)] = token
+                self.added_tokens_encoder[token] = len(self)
+        if special_tokens:
+            self._set_special_tokens({"additional_special_tokens": tokens})
+        return len(self) - before
+
+    def _added_words(self) -> set[str]:
+        return set(self.added_tokens_encoder) - set(self.all_special_tokens)
+
+    # Text to ids
+
+    def tokenize(self, text: str) -> list[str]:
+        """Split text into tokens. Added and special tokens stay whole."""
+        return self._tokenize_around(text, {*self.added_tokens_encoder, *self.all_special_tokens})
+
+    def _tokenize_around(self, text: str, whole: set[str]) -> list[str]:
+        if not whole:
+            return self._tokenize(text)
+        pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
+        pieces = filter(None, re.split(f"({pattern})", text))
+        return [token for piece in pieces for token in ([piece] if piece in whole else self._tokenize(piece))]
+
+    def _lookup(self, token: str) -> int | None:
+        index = self.added_tokens_encoder.get(token)
+        return self._convert_token_to_id(token) if index is None else index
+
+    def _id(self, token: str) -> int:
+        index = self._lookup(token)
+        if index is None and self.unk_token is not None:
+            index = self._lookup(self.unk_token)
+        if index is None:
+            raise self._unknown(token)
+        return index
+
+    def _unknown(self, token: str) -> DataError:
+        return DataError(f"{type(self).__name__} has no token {token!r}. Add it, or give it an unk_token.")
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        return self._id(tokens) if isinstance(tokens, str) else [self._id(token) for token in tokens]
+
+    def build_inputs_with_special_tokens(
+        self, token_ids_0: list[int], token_ids_1: list[int] | None = None
+    ) -> list[int]:
+        """Frame one text or a pair for the model. By default nothing is added."""
+        return token_ids_0 + (token_ids_1 or [])
+
+    def encode(
+        self,
+        text: str | Sequence[str],
+        return_tensors: str | None = None,
+        is_global: bool = False,
+        device: str = "cuda",
+    ) -> Any:
+        """The ids of a text, or of each in a list: as lists, NumPy ("np") or OneFlow ("of").
+
+        A global tensor is broadcast over the first stage, on `device`; "cuda" means the run's device.
+        """
+        if return_tensors not in (None, "np", "of") or (is_global and return_tensors != "of"):
+            raise ConfigError(
+                f"return_tensors={return_tensors!r} must be None, 'np' or 'of', and 'of' if is_global is set."
+            )
+        rows = [
+            self.build_inputs_with_special_tokens(self.convert_tokens_to_ids(self.tokenize(one)))
+            for one in ([text] if isinstance(text, str) else text)
+        ]
+        ids = rows[0] if isinstance(text, str) else rows
+        if return_tensors is None:
+            return ids
+        if len(lengths := {len(row) for row in rows}) > 1:
+            raise DataError(f"Texts of {sorted(lengths)} tokens do not make one tensor. Pad their id lists.")
+        array = np.array(ids, np.int64)
+        return array if return_tensors == "np" else _to_oneflow(array, is_global, device)
+
+    def encode_corpus(self, text: str) -> np.ndarray:
+        """The ids of a long piece of plain text. Special tokens are neither added nor recognised."""
+        return np.array(
+            self.convert_tokens_to_ids(self._tokenize_around(text, self._added_words())), np.int64
+        )
+
+    # Ids to text
+
+    def _token(self, index: int) -> str:
+        if not 0 <= index < len(self):
+            raise DataError(f"Token id {index} is outside the {len(self)} ids of {type(self).__name__}.")
+        return self.added_tokens_decoder.get(index) or self._convert_id_to_token(index)
+
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if isinstance(ids, int):
+            return self._token(ids)
+        skipped = set(self.all_special_ids if skip_special_tokens else ())
+        return [self._token(int(index)) for index in ids if int(index) not in skipped]
+
+    def convert_tokens_to_string(self, tokens: Sequence[str]) -> str:
+        return " ".join(tokens)
+
+    def decode(
+        self,
+        token_ids: Any,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+        spaces_between_special_tokens: bool | None = None,
+    ) -> str:
+        """The text of a list, array or tensor of ids. Both space options are on unless `keeps_spaces`."""
+        if clean_up_tokenization_spaces is None:
+            clean_up_tokenization_spaces = not self.keeps_spaces
+        if spaces_between_special_tokens is None:
+            spaces_between_special_tokens = not self.keeps_spaces
+        tokens = self.convert_ids_to_tokens(token_ids, skip_special_tokens)
+        parts: list[str] = []
+        run: list[str] = []
+        for token in [tokens] if isinstance(tokens, str) else tokens:
+            if token in self.added_tokens_encoder:
+                parts += [self.convert_tokens_to_string(run), token]
+                run = []
+            else:
+                run.append(token)
+        parts.append(self.convert_tokens_to_string(run))
+        text = (" " if spaces_between_special_tokens else "").join(filter(None, parts))
+        return _SPACE_TO_DROP.sub("", text) if clean_up_tokenization_spaces else text
+
+    # Saving
+
+    def save_vocabulary(self, save_directory: PathLike) -> tuple[str, ...]:
+        """Copy the files of `vocab_files_names` that this tokenizer was made from."""
+        saved = []
+        for argument, name in self.vocab_files_names.items():
+            if source := self.init_kwargs.get(argument):
+                target = Path(save_directory, name)
+                if not (target.exists() and target.samefile(source)):
+                    shutil.copyfile(source, target)
+                saved.append(str(target))
+        return tuple(saved)
+
+    def save_pretrained(self, save_directory: PathLike) -> tuple[str, ...]:
+        """Write a folder that `from_pretrained` reads. Returns the files."""
+        os.makedirs(save_directory, exist_ok=True)
+        arguments = {k: v for k, v in self.init_kwargs.items() if k not in self.vocab_files_names}
+        contents = {
+            "tokenizer_config.json": {"format_version": _FORMAT_VERSION, **arguments},
+            "special_tokens_map.json": self.special_tokens_map,
+            "added_tokens.json": self.added_tokens_encoder,
+        }
+        for name, content in contents.items():
+            plain = lambda value: os.fspath(value) if isinstance(value, os.PathLike) else list(value)
+            Path(save_directory, name).write_text(json.dumps(content, indent=2, default=plain))
+        saved = [str(Path(save_directory, name)) for name in contents]
+        return (*saved, *(self.save_vocabulary(save_directory) or ()))
+
+    @classmethod
+    def from_pretrained(cls, folder: PathLike, **kwargs: Any) -> Any:
+        """Load a folder that `save_pretrained` wrote. Keywords replace the saved arguments."""
+        files = {key: Path(folder, name) for key, name in cls.vocab_files_names.items()}
+        arguments = _read_json(Path(folder, "tokenizer_config.json"))
+        if not arguments and not any(path.is_file() for path in files.values()):
+            raise DataError(f"{folder} holds no saved {cls.__name__}. Name a folder from save_pretrained.")
+        if (version := arguments.pop("format_version", _FORMAT_VERSION)) != _FORMAT_VERSION:
+            raise DataError(f"The tokenizer in {folder} has format {version}. Load it with a newer LiBai.")
+        arguments.update({key: str(path) for key, path in files.items() if path.is_file()})
+        specials = _read_json(Path(folder, "special_tokens_map.json"))
+        specials.update({key: value for key, value in kwargs.items() if key in _SPECIALS})
+        self = cls(**{**arguments, **kwargs})
+        added = _read_json(Path(folder, "added_tokens.json"))
+        self.added_tokens_encoder = added
+        self.added_tokens_decoder = {index: token for token, index in added.items()}
+        self.add_special_tokens(specials)
+        return self
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (OSError, TypeError, ValueError) as error:
+        raise DataError(f"Cannot read {path}: {error}. Save the tokenizer again.") from None
+
+
+def _to_oneflow(array: np.ndarray, is_global: bool, device: str) -> Any:
+    # Imported late: preparing text needs no OneFlow.
+    from libai.runtime import flow
+    from libai.utils import distributed as dist
+    from libai.utils.shards import from_local
+
+    if not is_global:
+        return flow.tensor(array)
+    placement = dist.get_layer_placement(0, None if device == "cuda" else device)
+    return from_local(flow.tensor(array), array.shape, placement, dist.get_nd_sbp([flow.sbp.broadcast] * 2))
