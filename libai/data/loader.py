@@ -155,7 +155,7 @@ def _take_rows(batch: Instance, rows: slice, count: int) -> Instance:
                     )
                 tensor = tensor.narrow(axis, rows.start, rows.stop - rows.start).contiguous()
             value = replace(value, tensor=tensor)
-        elif isinstance(value, list | tuple | flow.Tensor | np.ndarray) and getattr(value, "ndim", 1):
+        elif isinstance(value, list | tuple | flow.Tensor | np.ndarray) and getattr(value, "ndim", None) != 0:
             value = value[rows] if len(value) == count else value
         part.set(name, value)
     return part
