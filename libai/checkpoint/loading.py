@@ -1,0 +1,76 @@
+"""One load: check everything, and only then change anything."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from libai.checkpoint import manifest as manifests
+from libai.checkpoint.catalog import LAST
+from libai.checkpoint.manifest import DATA_FILE, MANIFEST, Manifest
+from libai.checkpoint.memory import local_shards
+from libai.checkpoint.objects import Restoration
+from libai.checkpoint.outcome import DamagedCheckpointError, together
+from libai.checkpoint.reader import Reader, check_sizes
+from libai.checkpoint.store import Store
+from libai.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+
+def _read_manifest(store: Store) -> Manifest:
+    if (manifest := manifests.read(store)) is not None:
+        check_sizes(store, manifest)
+        return manifest
+    listing = store.list()
+    if any(map(DATA_FILE.fullmatch, listing)):
+        raise DamagedCheckpointError(f"{store.show()} has no {MANIFEST}: its save was cut off.")
+    if LAST in listing:
+        example = (store.read(LAST, 256) or b"").decode(errors="replace").strip()
+        reason = f"it is a run's folder. Name a checkpoint in it, such as {store.show(example)}"
+    elif "pickled_data" in listing or "pickled_data" in store.list("model"):
+        reason = "it was written by `flow.save`, whose pickles LiBai does not load"
+    else:
+        reason = f"it has no {MANIFEST}" if listing else "there is no such folder, or it is empty"
+    raise CheckpointError(f"{store.show()} is not a checkpoint: {reason}.")
+
+
+def _chosen(
+    manifest: Manifest, where: str, objects: Mapping[str, Any], names: Sequence[str] | None
+) -> list[str]:
+    if names is None:
+        if absent := [name for name in objects if name not in manifest.objects]:
+            logger.warning("%s has no state for %s, which starts afresh.", where, ", ".join(absent))
+        if unused := [name for name in manifest.objects if name not in objects]:
+            logger.info("%s also has state for %s, which is not loaded.", where, ", ".join(unused))
+        names = [name for name in objects if name in manifest.objects]
+    for name in names:
+        if name not in objects or name not in manifest.objects:
+            owner, known = (
+                ("This Checkpointer", objects) if name not in objects else (where, manifest.objects)
+            )
+            raise CheckpointError(f"{owner} has no checkpointable {name!r}, only {', '.join(known)}.")
+    return list(dict.fromkeys(["model", *names]))
+
+
+def load(
+    store: Store, objects: Mapping[str, Any], names: Sequence[str] | None, allow_missing: Sequence[str]
+) -> dict[str, Any]:
+    """Restore the model and the objects in `names` (None for all), and return the extras. Collective."""
+
+    def prepare() -> tuple[Restoration, Reader, dict]:
+        manifest = _read_manifest(store)
+        restoration = Restoration(manifest, store.show(), objects, allow_missing)
+        for name in _chosen(manifest, store.show(), objects, names):
+            restoration.add(name)
+        extra = restoration.decode(manifest.extra)
+        reader = Reader(store, manifest, local_shards(restoration.targets))
+        reader.verify()
+        return restoration, reader, extra
+
+    restoration, reader, extra = together(prepare)
+    try:
+        together(reader.fill)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} It had just passed its checks, and is now partly loaded.") from None
+    together(restoration.apply)
+    return extra

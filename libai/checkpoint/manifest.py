@@ -1,0 +1,168 @@
+"""The manifest: the one file that makes a folder a checkpoint. docs/checkpoints.md describes it."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from libai.checkpoint import boxes
+from libai.checkpoint.outcome import DamagedCheckpointError
+from libai.checkpoint.store import Store
+from libai.errors import CheckpointError
+
+FORMAT, VERSION = "libai-checkpoint", 1
+MANIFEST = "manifest.json"
+DATA_FILE = re.compile(r"(rank\d{5,}|consolidated)-[0-9a-f]{8}\.safetensors")
+
+MAX_MANIFEST_BYTES = 256 << 20
+MAX_CHUNK_BYTES = 1 << 30
+MAX_AXES = 8
+MAX_DEPTH = 64  # of a saved object's state
+
+# By their names in safetensors. NumPy has no bfloat16, so its bits travel as uint16.
+DTYPES = {
+    name: np.dtype(code)
+    for name, code in dict(
+        F64="<f8", F32="<f4", F16="<f2", BF16="<u2", I64="<i8", I32="<i4", I16="<i2", I8="i1",
+        U64="<u8", U32="<u4", U16="<u2", U8="u1", BOOL="?",
+    ).items()
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A box of a tensor, stored in row-major order from `offset` in `file`."""
+
+    box: boxes.Box
+    file: str
+    offset: int
+    xxh3: str
+
+
+@dataclass
+class Entry:
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: list[Chunk] = field(default_factory=list)
+
+    def bytes_in(self, box: boxes.Box) -> int:
+        return boxes.volume(box) * DTYPES[self.dtype].itemsize
+
+
+@dataclass
+class Manifest:
+    """Each rank fills in `files` and `tensors` for what it wrote; rank 0 adds them up."""
+
+    sequence: int = 0  # counts the saves into one folder, so the order needs no clock
+    resumable: bool = True
+    extra: Any = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, int] = field(default_factory=dict)
+    tensors: dict[str, Entry] = field(default_factory=dict)
+
+    def absorb(self, other: "Manifest") -> None:
+        self.files.update(other.files)
+        for key, entry in other.tensors.items():
+            own = self.tensors.setdefault(key, Entry(entry.dtype, entry.shape))
+            if (own.dtype, own.shape) != (entry.dtype, entry.shape):
+                raise CheckpointError(f"The ranks disagree on the shape or dtype of {key}.")
+            own.chunks += entry.chunks
+
+
+def _compact(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def dumps(manifest: Manifest) -> bytes:
+    def describe(chunk: Chunk) -> dict:
+        start = [part.start for part in chunk.box]
+        return dict(
+            start=start,
+            shape=boxes.shape_of(chunk.box),
+            file=chunk.file,
+            offset=chunk.offset,
+            xxh3=chunk.xxh3,
+        )
+
+    body = {"format": FORMAT, "version": VERSION, **vars(manifest)}
+    body["tensors"] = {
+        key: dict(dtype=entry.dtype, shape=entry.shape, chunks=[describe(chunk) for chunk in entry.chunks])
+        for key, entry in manifest.tensors.items()
+    }
+    return _compact({**body, "xxh3": xxhash.xxh3_64_hexdigest(_compact(body))}) + b"\n"
+
+
+def _require(condition: Any, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)
+
+
+def _sizes(values: Any) -> tuple[int, ...]:
+    valid = isinstance(values, list) and all(type(value) is int and 0 <= value < 1 << 62 for value in values)
+    _require(valid, f"{values!r:.60} is not a list of sizes")
+    return tuple(values)
+
+
+def _entry(key: str, raw: dict, files: dict[str, int]) -> Entry:
+    entry = Entry(raw["dtype"], _sizes(raw["shape"]))
+    _require(entry.dtype in DTYPES, f"{key} has the unknown dtype {entry.dtype!r:.20}")
+    _require(len(entry.shape) <= MAX_AXES, f"{key} has more than {MAX_AXES} axes")
+    for item in raw["chunks"]:
+        start, shape, (offset,) = _sizes(item["start"]), _sizes(item["shape"]), _sizes([item["offset"]])
+        box = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+        size = entry.bytes_in(box)
+        _require(boxes.overlap(box, boxes.whole(entry.shape)) == box, f"a chunk of {key} lies outside it")
+        _require(size <= MAX_CHUNK_BYTES, f"a chunk of {key} claims {size} bytes, over {MAX_CHUNK_BYTES}")
+        _require(item["file"] in files, f"{key} names {item['file']!r:.80}, which is not one of its files")
+        _require(offset + size <= files[item["file"]], f"a chunk of {key} ends after its file does")
+        entry.chunks.append(Chunk(box, item["file"], offset, str(item["xxh3"])))
+    return entry
+
+
+def _parse(raw: dict, partial: bool) -> Manifest:
+    files = raw["files"]
+    for name in files:
+        _require(DATA_FILE.fullmatch(name), f"{name!r:.80} is not a data file inside the checkpoint")
+    total = sum(_sizes(list(files.values())))
+    tensors = {key: _entry(key, entry, files) for key, entry in raw["tensors"].items()}
+    for key, entry in () if partial else tensors.items():
+        _require(
+            boxes.tile([c.box for c in entry.chunks], entry.shape), f"the chunks of {key} do not tile it"
+        )
+    # With the files' real sizes checked, this bounds what a manifest can make a reader allocate.
+    claimed = sum(entry.bytes_in(chunk.box) for entry in tensors.values() for chunk in entry.chunks)
+    _require(claimed <= total, f"its tensors claim {claimed} bytes, and its files hold {total}")
+    _require(
+        all(isinstance(saved["kind"], str) for saved in raw["objects"].values()), "an object has no kind"
+    )
+    checksum = raw.pop("xxh3")
+    _require(checksum == xxhash.xxh3_64_hexdigest(_compact(raw)), "its checksum does not match")
+    (sequence,) = _sizes([raw["sequence"]])
+    return Manifest(sequence, bool(raw["resumable"]), raw["extra"], raw["objects"], files, tensors)
+
+
+def loads(data: bytes, where: str, partial: bool = False) -> Manifest:
+    """Parse and check. A `partial` manifest is one rank's share, whose chunks need not cover the tensors."""
+    try:
+        _require(len(data) <= MAX_MANIFEST_BYTES, f"it is larger than {MAX_MANIFEST_BYTES} bytes")
+        raw = json.loads(data)
+        _require(isinstance(raw, dict) and raw.get("format") == FORMAT, f"its format is not {FORMAT!r}")
+        if type(raw["version"]) is int and raw["version"] > VERSION:
+            # Not damage: falling back would quietly throw away the newer run's progress.
+            raise CheckpointError(
+                f"{where} has format version {raw['version']}, and this LiBai reads {VERSION}. Upgrade LiBai."
+            )
+        _require(raw["version"] == VERSION, f"its version is {raw['version']!r:.20}")
+        return _parse(raw, partial)
+    except KeyError as error:
+        raise DamagedCheckpointError(f"{where} is not a valid manifest: {error} is missing.") from None
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedCheckpointError(f"{where} is not a valid manifest: {error}.") from None
+
+
+def read(store: Store, name: str = MANIFEST) -> Manifest | None:
+    data = store.read(name, MAX_MANIFEST_BYTES + 1)
+    return None if data is None else loads(data, store.show(name))

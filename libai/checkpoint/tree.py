@@ -1,0 +1,73 @@
+"""Nested Python state as strict JSON, with its tensors and arrays set aside.
+
+What JSON lacks is written as an object with the key `$`, which says what it stands for.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from libai.checkpoint.manifest import MAX_DEPTH
+from libai.errors import CheckpointError
+from libai.runtime import flow
+
+
+def encode(value: Any, path: str, tensors: dict[str, Any], depth: int = 0) -> Any:
+    """The JSON form of `value`. Tensors and arrays are added to `tensors`, under keys made from `path`."""
+    if depth > MAX_DEPTH:
+        raise CheckpointError(f"{path:.100} is nested more than {MAX_DEPTH} deep, or contains itself.")
+
+    def child(name: Any, item: Any) -> Any:
+        return encode(item, f"{path}/{name}", tensors, depth + 1)
+
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$": "float", "value": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray | flow.Tensor):
+        while path in tensors:
+            path += "'"
+        tensors[path] = value
+        kind = "array" if isinstance(value, np.ndarray) else "global" if value.is_global else "tensor"
+        return {"$": kind, "value": path}
+    if isinstance(value, list | tuple):
+        items = [child(index, item) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"$": "tuple", "value": items}
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) and key != "$" for key in value):
+            return {key: child(key, item) for key, item in value.items()}
+        return {"$": "dict", "value": [[child(key, key), child(key, item)] for key, item in value.items()]}
+    raise CheckpointError(
+        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Use numbers, strings, lists, "
+        "tuples, dicts, NumPy arrays and tensors."
+    )
+
+
+def decode(node: Any, make_tensor: Callable[[str, str], Any], depth: int = 0) -> Any:
+    """The inverse of `encode`. `make_tensor(kind, key)` supplies each tensor and array."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"its state is nested more than {MAX_DEPTH} deep")
+
+    def child(item: Any) -> Any:
+        return decode(item, make_tensor, depth + 1)
+
+    match node:
+        case {"$": "float", "value": text}:
+            return float(text)
+        case {"$": "tuple", "value": items}:
+            return tuple(map(child, items))
+        case {"$": "dict", "value": pairs}:
+            return {child(key): child(item) for key, item in pairs}
+        case {"$": "array" | "tensor" | "global" as kind, "value": key}:
+            return make_tensor(kind, key)
+        case {"$": _}:
+            raise ValueError(f"{node!r:.60} stands for nothing")
+        case dict():
+            return {key: child(item) for key, item in node.items()}
+        case list():
+            return [child(item) for item in node]
+    return node
