@@ -27,8 +27,8 @@ class LazyCall:
     def __init__(self, target: Any) -> None:
         if not (callable(target) or isinstance(target, str | Mapping)):
             raise TypeError(f"LazyCall takes a callable, an import path or a lazy call, not {target!r}.")
-        if dataclasses.is_dataclass(target) and callable(target):
-            # omegaconf would replace a dataclass by its fields.
+        if isinstance(target, type) and (dataclasses.is_dataclass(target) or target in (dict, list, tuple)):
+            # omegaconf would take these classes for a schema.
             target = import_path(target) or functools.partial(target)
         self._target = target
 

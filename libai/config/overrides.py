@@ -178,7 +178,8 @@ class _Override:
         for key in dropped:
             del node[key]
         node["_target_"] = name
-        if dropped and os.environ.get("RANK", "0") == "0":
+        # Every rank applies the overrides. OneFlow sets RANK to -1 in a process that has no launcher.
+        if dropped and os.environ.get("RANK", "0") in ("0", "-1"):
             keys = ", ".join(_dotted((*path[:-1], key)) for key in dropped)
             logging.getLogger(__name__).warning("%s does not take %s: removed from the config.", name, keys)
 

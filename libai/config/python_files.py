@@ -91,9 +91,9 @@ class _Load:
             return self._once(source)
         children = {child: _users_source(f"{name}.{child}") for child in fromlist or ()}
         inherited = {child: self._once(file) for child, file in children.items() if file and _is_config(file)}
-        module = builtins.__import__(
-            name, globals, locals, [c for c in children if c not in inherited] or fromlist
-        )
+        ordinary = [child for child in children if child not in inherited]
+        # With no names at all, __import__ would return the top package.
+        module = builtins.__import__(name, globals, locals, ordinary or (["__name__"] if fromlist else []))
         return self._view(module, inherited) if fromlist else module
 
     def _once(self, path: Path) -> ModuleType:

@@ -54,6 +54,8 @@ def _from_text(text: str, source: object) -> DictConfig:
 def _decode(value: Any, key: str, source: object) -> Any:
     if isinstance(value, list):
         return [_decode(item, f"{key}[{index}]", source) for index, item in enumerate(value)]
+    if isinstance(value, str) and value.count("${") > yaml_syntax.MAX_DEPTH:
+        raise ConfigError(f"{source}: {key} has more than {yaml_syntax.MAX_DEPTH} interpolations.")
     if not isinstance(value, dict):
         return value
     marker = next((name for name in _MARKERS if name in value), None)

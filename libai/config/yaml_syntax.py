@@ -30,6 +30,11 @@ def _plain_tag(kind: Any, value: str, implicit: Any) -> str | None:
     return next((tag for pattern, tag in _PLAIN_SCALARS if pattern.fullmatch(value)), None)
 
 
+def _end_of_blanks(text: str, start: int) -> int:
+    match = re.compile(r"[^ \t]").search(text, start)
+    return match.start() if match else len(text)
+
+
 def _problem(message: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=message, problem_mark=mark)
 
@@ -43,6 +48,17 @@ class _Loader(yaml.SafeLoader):
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         return _plain_tag(kind, value, implicit) or super().resolve(kind, value, implicit)
+
+    def scan_to_next_token(self) -> None:
+        # YAML allows tabs between tokens and at the end of a line; PyYAML refuses them everywhere.
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            line_start = self.pointer - self.column
+            end = _end_of_blanks(self.buffer, self.pointer)
+            if _end_of_blanks(self.buffer, line_start) == end and self.buffer[end] not in "#\r\n\0":
+                return
+            self.forward(end - self.pointer)
+            super().scan_to_next_token()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event, before = self.peek_event(), self.count
@@ -130,11 +146,13 @@ def parse(text: str, source: object) -> Any:
         if error.context and error.context_mark:
             message += f" ({error.context}, from line {error.context_mark.line + 1})"
         hint = " YAML is indented with spaces, not tabs." if "'\\t'" in message else ""
-        raise ConfigError(f"{message}.{hint}") from None
+        # Shown with escapes, since the cause is often a character that cannot be seen.
+        line = "".join(text.splitlines()[mark.line : mark.line + 1])[:120]
+        raise ConfigError(f"{message}.{hint}" + (f"\n    {line!r}" if line else "")) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        number = text.count("\n", 0, error.position) + 1
         raise ConfigError(
-            f"{source}, line {line}: remove the control character {chr(error.character)!a}."
+            f"{source}, line {number}: remove the control character {chr(error.character)!a}."
         ) from None
     except (ValueError, OverflowError):  # PyYAML's scanner, on an escape beyond the last character.
         raise ConfigError(

@@ -27,6 +27,7 @@ _RUN_FILE = re.compile(
     r"|trace([-_.\d].*)?\.json"
 )
 _CHECKPOINT = re.compile(r"model_(\d+|final|best)")
+_NAMED_CHECKPOINT = re.compile(r"model_.+|.+_(\d{7,}|final|best)")  # Saved under a name of the user's choice.
 
 _held: list[int] = []
 
@@ -135,9 +136,10 @@ def _undo_unfinished_move(folder: Path) -> None:
 def _belongs_to_run(entry: Path) -> bool:
     if not entry.is_dir():
         return bool(_RUN_FILE.fullmatch(entry.name))
-    if not entry.name.startswith("model_") or any((entry / name).exists() for name in (_LOCK, "log.txt")):
-        return False  # The user's own folder, or another run inside this one.
-    return bool(_CHECKPOINT.fullmatch(entry.name)) or (entry / "manifest.json").exists()
+    if any((entry / name).exists() for name in (_LOCK, "log.txt")):
+        return False  # Another run, inside this one.
+    pattern = _NAMED_CHECKPOINT if (entry / "manifest.json").exists() else _CHECKPOINT
+    return bool(pattern.fullmatch(entry.name))
 
 
 class _Move:
