@@ -11,7 +11,7 @@ class Event:
 
     hello      a host introduces itself to host 0; `text` holds the settings that must agree
     beat, bye  a host is still there; it leaves in good order
-    assembled  all hosts have come; `text` is the address of host 0
+    assembled  all hosts have come; `text` is the address of host 0, `number` counts their machines
     start      rank 0 listens on port `number`, so the other ranks may start
     signal     a launcher received signal `number`
     finished   the script of rank `number` has returned

@@ -34,7 +34,7 @@ class Link:
         self._terms = f"N={settings.nproc} NODE={settings.hosts} (LiBai {libai.__version__})"
         self._meeting = f"{settings.address}:{settings.port}"
         if settings.hosts == 1:
-            events.put(Event("assembled", text=settings.address))
+            events.put(Event("assembled", 1, settings.address))
             return
         if settings.host == 0:
             self._listener = self._listen()
@@ -116,7 +116,7 @@ class Link:
                     return
                 self._peers[hello.number] = peer
                 if self._complete():
-                    self._announce(Event("assembled", text=peer.getsockname()[0]))
+                    self._announce(self._assembly(peer.getsockname()[0]))
             self._hear(hello.number, lines)
 
     def _objection(self, hello: Event) -> str | None:
@@ -128,6 +128,15 @@ class Link:
         if hello.number in self._peers:
             return f"Two hosts have NODE_RANK={hello.number}. Give each host its own number."
         return None
+
+    def _assembly(self, own: str) -> Event:
+        # OneFlow takes ranks that come from one address for the ranks of one machine.
+        addresses = [own, *(self._peers[host].getpeername()[0] for host in sorted(self._peers))]
+        machines = len({own if is_loopback(address) else address for address in addresses})
+        if machines in (1, len(addresses)):
+            return Event("assembled", machines, own)
+        problem = f"Some hosts share an address ({', '.join(addresses)}). Start one launcher on each machine."
+        return Event("failed", 1, problem)
 
     def _complete(self) -> bool:
         return len(self._peers) == self._settings.hosts - 1

@@ -28,6 +28,7 @@ class Supervisor:
         self.ranks: list[Rank] = []
         self.failures: list[Event] = []
         self.address = ""  # of host 0, once all hosts have come
+        self.neighbours = settings.nproc  # the ranks on this machine, which several launchers may share
         self.port = 0  # of rank 0
         self.awaiting_rank_0 = False
         self.finished: set[int] = set()
@@ -81,6 +82,7 @@ class Supervisor:
             self._pass_on(event.number)
         elif event.kind == "assembled":
             self.address, self.join_by = event.text, math.inf
+            self.neighbours = self.settings.world_size // event.number
             if self.settings.host == 0:
                 self._start_ranks(1)
         elif event.kind == "start":
@@ -108,9 +110,10 @@ class Supervisor:
             return
         settings = self.settings
         self.awaiting_rank_0 = settings.host == 0 and not self.ranks and settings.world_size > 1
-        threads, cpus = cores.allot(settings.nproc)
-        for local in range(len(self.ranks), count):
-            number = settings.host * settings.nproc + local
+        threads, cpus = cores.allot(self.neighbours)
+        first = settings.host * settings.nproc
+        for number in range(first + len(self.ranks), first + count):
+            local = number % self.neighbours
             env = os.environ | {
                 "RANK": str(number),
                 "LOCAL_RANK": str(local),
