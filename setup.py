@@ -55,7 +55,7 @@ setup(
     ],
     extras_require={
         "s3": ["s3fs>=2026.9"],
-        "gcs": ["gcsfs"],
+        "gcs": ["gcsfs>=2026.10"],
         "dev": [
             "hypothesis",
             "mypy",
