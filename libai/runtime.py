@@ -7,6 +7,8 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from libai.native.plugin import install
+
 __all__ = ["flow", "kernel_status", "nn"]
 
 _DEFAULTS = {
@@ -14,8 +16,8 @@ _DEFAULTS = {
     "ONEFLOW_VM_COMPUTE_ON_WORKER_THREAD": "0",
     # oneDNN runs broadcast arithmetic through a scalar reference loop.
     "ONEFLOW_ENABLE_ONEDNN_OPTS": "0",
-    # Errors only: its warnings are about absent GPUs and its own graph passes.
-    "GLOG_minloglevel": "2",
+    # Fatal messages only. The others are about absent GPUs, even those called errors, and graph passes.
+    "GLOG_minloglevel": "3",
 }
 
 
@@ -56,7 +58,10 @@ with _without_import_noise():
     import oneflow as flow
     from oneflow import nn
 
+_installed = install()
+plugin = _installed.library  # for libai.kernels; None when it has to use stock ops
+
 
 def kernel_status() -> str:
     """One line for the log: which kernels and BLAS run, on how many threads."""
-    return "CPU kernels: OneFlow's stock ops"
+    return _installed.status

@@ -1,10 +1,11 @@
 """Scaled dot-product attention."""
 
 import math
+from typing import Any
 
 from libai.kernels.basic import softmax
-from libai.kernels.masks import DropoutKey, dropout
-from libai.kernels.ops import arange
+from libai.kernels.masks import DropoutKey, dropout, mask_settings
+from libai.kernels.ops import arange, op, split_like, use_plugin, with_gradient
 from libai.runtime import flow
 
 _MASKED_SCORE = -10000.0
@@ -35,7 +36,8 @@ def attention(
     if mask is not None and mask.dtype != flow.bool:
         mask = mask != 0
     inputs = (query,) if key is None else (query, key, value)
-    return _from_stock_ops(inputs, mask, causal, scale, dropout_p, dropout_key if dropout_p else None)
+    compute = _from_plugin if all(map(use_plugin, inputs)) else _from_stock_ops
+    return compute(inputs, mask, bool(causal), float(scale), dropout_p, dropout_key if dropout_p else None)
 
 
 def _check_shapes(
@@ -60,6 +62,8 @@ def _check_shapes(
         if not key.shape == value.shape == (batch, keys, heads, width):
             shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
             raise ValueError(f"query, key and value may differ only in the query's length, but are {shapes}")
+    if keys == 0 or width == 0:
+        raise ValueError(f"attention needs keys to attend to, but has {keys} of width {width}")
     if causal and queries > keys:
         raise ValueError(f"causal attention from {queries} queries needs at least as many keys, not {keys}")
     if mask is not None:
@@ -67,6 +71,37 @@ def _check_shapes(
         if shape not in [(b, 1, q, keys) for b in (batch, 1) for q in (queries, 1)]:
             raise ValueError(f"mask has shape {shape}; it must be [{batch} or 1, 1, {queries} or 1, {keys}]")
     return width
+
+
+def _from_plugin(
+    inputs: tuple[flow.Tensor, ...],
+    mask: flow.Tensor | None,
+    causal: bool,
+    scale: float,
+    p: float,
+    key: DropoutKey | None,
+) -> flow.Tensor:
+    names, gradients = ("query", "dquery") if len(inputs) == 1 else ("query key value", "dquery dkey dvalue")
+    settings = dict(causal=causal, scale=scale)
+    extras = []
+    if mask is not None:
+        names += " mask"
+        extras.append(mask)
+    if key is not None:
+        names += " first_sample"
+        extras.append(key.first_sample)
+        settings.update(mask_settings(p, key, inputs[0].shape[0]))
+    no_gradients = (None,) * len(extras)
+
+    def forward(ctx: Any, *tensors: flow.Tensor) -> flow.Tensor:
+        ctx.save_for_backward(*tensors)
+        return op("libai_attention", names, "out", **settings)(*tensors)[0]
+
+    def backward(ctx: Any, dout: flow.Tensor) -> tuple[flow.Tensor | None, ...]:
+        run = op("libai_attention_grad", names + " dout", gradients, **settings)
+        return run(*ctx.saved_tensors, dout) + no_gradients
+
+    return with_gradient("attention", forward, backward, *inputs, *extras)
 
 
 def _from_stock_ops(
@@ -91,4 +126,4 @@ def _from_stock_ops(
     weights = softmax(scores)
     if key is not None:
         weights = dropout(weights, p, key)
-    return flow.matmul(weights, v).permute(0, 2, 1, 3).contiguous()
+    return split_like(flow.matmul(weights, v).permute(0, 2, 1, 3).contiguous(), inputs[0], (0, 2))

@@ -1,6 +1,6 @@
 """Norms, biases and activations: ops that OneFlow knows by name, with its own SBP rules and gradients."""
 
-from libai.kernels.ops import on_cuda, use_plugin
+from libai.kernels.ops import on_cuda, op, use_plugin
 from libai.runtime import flow
 
 
@@ -9,9 +9,13 @@ def layer_norm(
 ) -> flow.Tensor:
     """Normalise over the last `num_axes` axes, then scale by `weight` and shift by `bias`."""
     first = x.ndim - num_axes
-    if use_plugin(x) or on_cuda(x):
+    for parameter in (weight, bias):
+        if parameter is not None and tuple(parameter.shape) != tuple(x.shape)[first:]:
+            raise ValueError(f"a norm of shape {tuple(parameter.shape)} does not fit x of {tuple(x.shape)}")
+    if first > 0 and (use_plugin(x) or on_cuda(x)):
         axes = dict(begin_norm_axis=first, begin_params_axis=first, epsilon=eps)
-        if weight is not None and bias is not None:
+        # If only one of the two is frozen, OneFlow's gradient leaves out both.
+        if weight is not None and bias is not None and weight.requires_grad == bias.requires_grad:
             return flow._C.layer_norm_affine(x, weight, bias, **axes)
         y = flow._C.layer_norm(x, **axes)
     else:  # OneFlow's own CPU kernel for this op aborts
@@ -49,5 +53,7 @@ def softmax(x: flow.Tensor) -> flow.Tensor:
 
 def sum_of_squares(x: flow.Tensor) -> flow.Tensor:
     """The sum of the squares of a local tensor, accumulated in float64. Shape [1]; no gradient."""
+    if use_plugin(x):
+        return op("square_sum", "x", "y")(x.detach())[0]
     wide = x.detach().to(flow.float64)
     return (wide * wide).sum().reshape(1).to(x.dtype)

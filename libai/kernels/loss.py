@@ -1,5 +1,8 @@
 """Cross-entropy on logits that may be split on the vocabulary."""
 
+from typing import Any
+
+from libai.kernels.ops import op, split_like, use_plugin, with_gradient
 from libai.runtime import flow
 
 
@@ -14,14 +17,26 @@ def cross_entropy(logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
         raise ValueError(f"labels are class numbers, so they cannot be {labels.dtype}")
     if labels.dtype != flow.int64:
         labels = labels.to(flow.int64)
-    loss = _from_stock_ops(logits, labels)
-    return loss.to_global(sbp=_token_sbp(logits)) if logits.is_global else loss
+    if use_plugin(logits):
+        return with_gradient("cross_entropy", _forward, _backward, logits, labels)
+    return split_like(_from_stock_ops(logits, labels), logits, range(labels.ndim))
 
 
-def _token_sbp(logits: flow.Tensor) -> list[flow.sbp.sbp]:
-    """The layout of a value per token: that of the logits, whole where they split the vocabulary."""
-    splits = [flow.sbp.split(axis) for axis in range(logits.ndim - 1)]
-    return [sbp if sbp in splits else flow.sbp.broadcast for sbp in logits.sbp]
+def _forward(ctx: Any, logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
+    # Each piece of the vocabulary fills its own slot, so only three numbers a token and piece are exchanged.
+    slots = int(logits.placement.ranks.size) if logits.is_global else 1
+    (summaries,) = op("libai_summarise_logits", "logits labels", "summaries", slots=slots)(logits, labels)
+    if slots > 1 and flow.sbp.partial_sum in summaries.sbp:
+        summaries = split_like(summaries, summaries, range(labels.ndim))
+    finish = op("libai_cross_entropy", "summaries labels", "loss normalisers", classes=logits.shape[-1])
+    loss, normalisers = finish(summaries, labels)
+    ctx.save_for_backward(logits, labels, normalisers)
+    return loss
+
+
+def _backward(ctx: Any, dloss: flow.Tensor) -> tuple[flow.Tensor, None]:
+    run = op("libai_cross_entropy_grad", "logits labels normalisers dloss", "dlogits")
+    return run(*ctx.saved_tensors, dloss)[0], None
 
 
 def _from_stock_ops(logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:

@@ -1,12 +1,12 @@
 """Dropout whose mask is a hash of each element's place in the run, not of a generator's state.
 
 The hash works on 31-bit words with multiplication, addition and division only, because OneFlow has
-no bitwise ops and the fallback must draw the very mask that csrc/hash.h draws.
+no bitwise ops and the fallback must draw the very mask that csrc/dropout.cpp draws.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from libai.kernels.ops import arange
+from libai.kernels.ops import arange, op, split_like, use_plugin, with_gradient
 from libai.runtime import flow
 
 _WORD = 2**31
@@ -26,12 +26,26 @@ def dropout(x: flow.Tensor, p: float, key: DropoutKey) -> flow.Tensor:
     """Zero each element with probability `p` and scale the rest by 1 / (1 - p)."""
     if p == 0:
         return x
-    threshold, gain = mask_settings(p, key, x.shape[0])
-    return x * ((_draw(x, key) >= threshold).to(x.dtype) * gain)
+    if x.ndim == 0:
+        return dropout(x.reshape(1), p, key).reshape(())
+    settings = mask_settings(p, key, x.shape[0] if x.ndim > 1 else 1)
+    if not use_plugin(x):
+        kept = split_like(_draw(x, key) >= settings["threshold"], x, range(x.ndim))
+        return x * (kept.to(x.dtype) * settings["gain"])
+    run = op("libai_dropout", "x first_sample", "y", **settings)
+
+    def forward(ctx: Any, x: flow.Tensor, first_sample: flow.Tensor) -> flow.Tensor:
+        ctx.save_for_backward(first_sample)
+        return run(x, first_sample)[0]
+
+    def backward(ctx: Any, dy: flow.Tensor) -> tuple[flow.Tensor, None]:
+        return run(dy, *ctx.saved_tensors)[0], None
+
+    return with_gradient("dropout", forward, backward, x, key.first_sample)
 
 
-def mask_settings(p: float, key: DropoutKey, batch: int) -> tuple[int, float]:
-    """The least draw that keeps an element, and the factor on those kept."""
+def mask_settings(p: float, key: DropoutKey, batch: int) -> dict[str, float]:
+    """The op attributes of a mask. An element whose draw reaches `threshold` is multiplied by `gain`."""
     if not 0 <= p <= 1:
         raise ValueError(f"the dropout probability is {p}; it must be from 0 to 1")
     if key.rows < 1 or batch % key.rows:
@@ -42,7 +56,8 @@ def mask_settings(p: float, key: DropoutKey, batch: int) -> tuple[int, float]:
         raise ValueError(f"the dropout key has stream={key.stream}; it must be from 0 to 2**31 - 1")
     if key.first_sample.dtype != flow.int64 or key.first_sample.shape != (1,):
         raise ValueError("the dropout key's first_sample must be an int64 tensor of shape [1]")
-    return round(p * _WORD), 1 / (1 - p) if p < 1 else 0.0
+    gain = float(1 / (1 - p)) if p < 1 else 0.0
+    return dict(rows=int(key.rows), stream=int(key.stream), threshold=round(float(p) * _WORD), gain=gain)
 
 
 def _mix(x: flow.Tensor, addend: flow.Tensor) -> flow.Tensor:
@@ -60,11 +75,8 @@ def _draw(x: flow.Tensor, key: DropoutKey) -> flow.Tensor:
     """A uniform 31-bit number for each element of `x`."""
     count = x.shape[:-1].numel() if x.ndim > 1 else 1
     lines = max(count // key.rows, 1)
-    index = arange(count, x).reshape(*x.shape[:-1], 1)
+    index = split_like(arange(count, x).reshape(*x.shape[:-1], 1), x, range(x.ndim - 1))
     columns = arange(x.shape[-1], x)
-    if x.is_global:  # hash only this rank's rows
-        splits = [flow.sbp.split(axis) for axis in range(x.ndim - 1)]
-        index = index.to_global(sbp=[sbp if sbp in splits else flow.sbp.broadcast for sbp in x.sbp])
     sample = index // lines + key.first_sample
     a, b = _scramble(flow.fmod(sample + _ODD, _WORD), flow.fmod(sample // _WORD * _ODD + key.stream, _WORD))
     a, b = _scramble(flow.fmod(a + flow.fmod(index, lines), _WORD), b)

@@ -1,0 +1,134 @@
+// Vectors as wide as the processor has, and the functions of them that several kernels need.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "compute.h"
+
+#define LIBAI_INLINE inline __attribute__((always_inline))
+
+namespace libai {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+LIBAI_INLINE Floats Splat(float x) { return x - Floats{}; }
+
+LIBAI_INLINE Words LaneNumbers() {
+  Words numbers{};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// The two kinds of step along an array: a whole vector at `at`, and the fewer elements left at the end.
+struct Whole {
+  Index at;
+  LIBAI_INLINE Floats Load(const float* p) const {
+    Floats v;
+    std::memcpy(&v, p + at, sizeof v);
+    return v;
+  }
+  LIBAI_INLINE void Store(float* p, Floats v) const { std::memcpy(p + at, &v, sizeof v); }
+  LIBAI_INLINE Floats Pad(Floats v, float) const { return v; }
+};
+
+struct Tail {
+  Index at;
+  uint32_t count;
+  // Puts `filler` in the lanes beyond the array, which Load leaves at zero.
+  LIBAI_INLINE Floats Pad(Floats v, float filler) const { return LaneNumbers() < count ? v : Splat(filler); }
+#if defined(__AVX512F__)
+  LIBAI_INLINE Floats Load(const float* p) const { return _mm512_maskz_loadu_ps((1u << count) - 1, p + at); }
+  LIBAI_INLINE void Store(float* p, Floats v) const { _mm512_mask_storeu_ps(p + at, (1u << count) - 1, v); }
+#else
+  LIBAI_INLINE Floats Load(const float* p) const {
+    Floats v{};
+    std::memcpy(&v, p + at, count * sizeof(float));
+    return v;
+  }
+  LIBAI_INLINE void Store(float* p, Floats v) const { std::memcpy(p + at, &v, count * sizeof(float)); }
+#endif
+};
+
+// Calls `body(step)` along [begin, end). `flatten` because a call per vector would cost more than the body.
+template<typename Body>
+inline __attribute__((flatten)) void Along(Index begin, Index end, Body body) {
+  for (; begin + kLanes <= end; begin += kLanes) body(Whole{begin});
+  if (begin < end) body(Tail{begin, uint32_t(end - begin)});
+}
+
+LIBAI_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+
+LIBAI_INLINE Floats Sqrt(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(x);
+#else
+  return _mm_sqrt_ps(x);
+#endif
+}
+
+// Combines the lanes pairwise.
+template<typename Combine>
+LIBAI_INLINE float Fold(Floats v, Combine combine) {
+#pragma GCC unroll 4
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+#if defined(__clang__)
+    Floats partners;
+    for (int i = 0; i < kLanes; ++i) partners[i] = v[i ^ distance];
+#else
+    const Floats partners = __builtin_shuffle(v, LaneNumbers() ^ distance);
+#endif
+    v = combine(v, partners);
+  }
+  return v[0];
+}
+
+template<typename Term>
+LIBAI_INLINE float SumAlong(Index n, Term term) {
+  Floats total{};
+  Along(0, n, [&](auto i) { total += i.Pad(term(i), 0); });
+  return Fold(total, [](Floats a, Floats b) { return a + b; });
+}
+
+// Skips NaN, which the exponentials that follow will bring out.
+LIBAI_INLINE float MaxOf(Index n, const float* x) {
+  Floats most = Splat(-INFINITY);
+  Along(0, n, [&](auto i) { most = Max(i.Pad(i.Load(x), -INFINITY), most); });
+  return Fold(most, [](Floats a, Floats b) { return Max(a, b); });
+}
+
+// e^x for x <= 0, as 2^k e^r with |r| <= ln(2) / 2. Zero below the normal floats; NaN stays NaN.
+LIBAI_INLINE Floats Exp(Floats x) {
+  constexpr float kRounder = 3 << 22;  // adding it leaves the nearest integer in the low bits
+  constexpr float kLn2High = 0.693145751953125f, kLn2Low = 1.42860677e-6f;  // k * kLn2High is exact
+  const Floats shifted = x * float(M_LOG2E) + kRounder, k = shifted - kRounder;
+  const Floats r = x - k * kLn2High - k * kLn2Low;
+  Floats series = r * (1.f / 5040) + 1.f / 720;
+  for (const float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + coefficient;
+  const Floats power = Floats((Words(shifted) + 127) << 23);
+  return x < -87.3f ? Floats{} : series * power;
+}
+
+LIBAI_INLINE void SoftmaxRow(Index n, const float* x, float* y) {
+  const float most = MaxOf(n, x);
+  const float inverse = 1 / SumAlong(n, [=](auto i) {
+    const Floats e = Exp(i.Load(x) - most);
+    i.Store(y, e);
+    return e;
+  });
+  Along(0, n, [=](auto i) { i.Store(y, i.Load(y) * inverse); });
+}
+
+}  // namespace libai

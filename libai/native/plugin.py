@@ -1,0 +1,97 @@
+"""Puts the BLAS and the compiled kernels into a process that has imported OneFlow."""
+
+import ctypes
+import importlib.util
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from libai.native.build import ensure_built
+from libai.native.got import rebind
+
+_HARDWARE_CONCURRENCY = b"_ZNSt6thread20hardware_concurrencyEv"
+
+
+class Installed(NamedTuple):
+    library: ctypes.PyDLL | None  # None: the kernels run on stock ops
+    status: str
+
+
+def install() -> Installed:
+    """Call once, after `import oneflow`. Whatever cannot be had is left out and named in the status."""
+    threads = _thread_count()
+    blas = _load_blas()
+    if blas is None:
+        reason = "scipy-openblas32 is not installed"
+        return Installed(None, f"CPU kernels: stock ops ({reason}); BLAS: OneFlow's own")
+    library, reason = _load_plugin()
+    try:
+        if library is None:
+            blas.scipy_openblas_set_num_threads(threads)
+            rebind(b"cblas_sgemm", _address(blas.scipy_cblas_sgemm))
+        else:
+            _register(library, blas, threads)
+    except LookupError:  # another build of OneFlow
+        return Installed(None, f"CPU kernels: stock ops ({reason}); BLAS: OneFlow's own")
+    blas.scipy_openblas_get_config.restype = blas.scipy_openblas_get_corename.restype = ctypes.c_char_p
+    version = " ".join(blas.scipy_openblas_get_config().decode().split()[:2])
+    core = blas.scipy_openblas_get_corename().decode()
+    kernels = f"stock ops ({reason})" if library is None else "LiBai's plug-in"
+    return Installed(library, f"CPU kernels: {kernels}; BLAS: {version} for {core}; threads: {threads}")
+
+
+def _thread_count() -> int:
+    first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(first) if first.isdecimal() and int(first) > 0 else len(os.sched_getaffinity(0))
+
+
+def _address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value  # type: ignore[arg-type, return-value]
+
+
+def _load_with(path: Path, variable: str, value: str) -> ctypes.PyDLL:
+    """Load a library that reads `variable` as it loads. Child processes do not inherit our default."""
+    if variable in os.environ:
+        return ctypes.PyDLL(str(path))
+    os.environ[variable] = value
+    try:
+        return ctypes.PyDLL(str(path))
+    finally:
+        del os.environ[variable]
+
+
+def _load_blas() -> ctypes.PyDLL | None:
+    spec = importlib.util.find_spec("scipy_openblas32")
+    if spec is None or spec.origin is None:
+        return None
+    for path in Path(spec.origin).parent.glob("lib/libscipy_openblas*.so"):
+        return _load_with(path, "OPENBLAS_NUM_THREADS", "1")  # it would start a thread per core
+    return None
+
+
+def _load_plugin() -> tuple[ctypes.PyDLL | None, str]:
+    path, reason = ensure_built()
+    if path is None:
+        return None, reason
+    try:
+        # By default an idle OpenMP worker spins for milliseconds, on a core that Python needs.
+        library = _load_with(path, "GOMP_SPINCOUNT", "10000")
+    except OSError as error:
+        return None, f"the plug-in did not load: {error}; delete {path} to compile it again"
+    library.libai_op_has_run.restype = ctypes.c_bool
+    if library.libai_op_has_run():
+        # Eager mode would keep the kernels it has chosen, through pointers that registering invalidates.
+        return None, "an op ran before libai was imported; import libai.runtime first"
+    return library, ""
+
+
+def _register(library: ctypes.PyDLL, blas: ctypes.PyDLL, threads: int) -> None:
+    blas.scipy_openblas_set_num_threads(1)  # the plug-in shares out products on its own threads
+    library.libai_register(threads, blas.scipy_cblas_sgemm)
+    library.libai_dispatch.argtypes = (ctypes.py_object, ctypes.py_object, ctypes.c_int)
+    library.libai_dispatch.restype = ctypes.py_object
+    rebind(b"cblas_sgemm", _address(library.libai_sgemm))
+    rebind(b"sched_yield", _address(library.libai_nap))
+    # A graph deals its ops out to one thread per core of the host, whatever the affinity mask, and each
+    # would start a team of its own. With one such thread, it runs an op at a time, as eager mode does.
+    rebind(_HARDWARE_CONCURRENCY, _address(library.libai_one_core))

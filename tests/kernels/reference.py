@@ -1,0 +1,61 @@
+"""The kernels' mathematics in NumPy float64, written for clarity."""
+
+import math
+
+import numpy as np
+
+
+def layer_norm(x, weight=1.0, bias=0.0, axes=(-1,)):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5) * weight + bias
+
+
+def rms_norm(x, weight):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * weight
+
+
+def gelu(x):
+    return x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
+
+
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def cross_entropy(logits, labels):
+    picked = np.take_along_axis(logits, np.maximum(labels, 0)[..., None], -1)[..., 0]
+    return np.where(labels >= 0, np.logaddexp.reduce(logits, -1) - picked, 0)
+
+
+def dropout_factors(shape, p, first_sample, rows, stream):
+    word, odd = 2**31, 1327217885
+
+    def mix(x, addend):
+        turned = (x << 16 | x >> 15) % word
+        return (turned * (turned + odd) + addend) % word
+
+    def scramble(a, b):
+        for _ in range(4):
+            a, b = mix(a, b), a
+        return a, b
+
+    row, line, column = np.ogrid[:rows, : math.prod(shape[:-1]) // rows, : shape[-1]]
+    sample = row + first_sample
+    a, b = scramble((sample + odd) % word, ((sample >> 31) * odd + stream) % word)
+    a, b = scramble((a + line) % word, b)
+    counter = (a + column * odd) % word
+    return (mix(mix(counter, b), counter) >= round(p * word)).reshape(shape) / (1 - p)
+
+
+def attention(q, k=None, v=None, mask=None, causal=False, scale=None, dropout=None):
+    if k is None:
+        q, k, v = np.split(q, 3, axis=-1)
+    scores = np.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[-1] ** -0.5)
+    if mask is not None:
+        scores = np.where(mask != 0, scores, -10000)
+    if causal:
+        scores = np.where(np.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1]), scores, -np.inf)
+    weights = softmax(scores)
+    if dropout is not None:
+        weights = weights * dropout_factors(weights.shape, *dropout)
+    return np.einsum("bhqk,bkhd->bqhd", weights, v)
