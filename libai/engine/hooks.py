@@ -40,9 +40,9 @@ logger = logging.getLogger(__name__)
 _Callback = Callable[[Any], object] | None
 
 
-def _due(trainer: Any, period: int) -> bool:
+def _due(trainer: Any, period: int | None) -> bool:
     done = trainer.iter + 1
-    return done == trainer.max_iter or (period > 0 and done % period == 0)
+    return done == trainer.max_iter or (period is not None and period > 0 and done % period == 0)
 
 
 class CallbackHook(HookBase):
@@ -305,7 +305,7 @@ class PeriodicCheckpointer(HookBase):
     ) -> None:
         self._checkpointer = checkpointer
         self._periodic = checkpoint.PeriodicCheckpointer(
-            checkpointer, period, max_iter, max_to_keep, file_prefix
+            checkpointer, period and max(period, 0), max_iter, max_to_keep, file_prefix
         )
 
     def before_train(self) -> None:

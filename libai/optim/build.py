@@ -24,7 +24,17 @@ def build_optimizer(cfg: Any, model: nn.Module) -> Any:
             "optim.params must be a lazy call that takes `model`, such as "
             f"LazyCall(get_default_optimizer_params)(), not {cfg['params']!r}."
         )
-    return instantiate(cfg, params=params)
+    optimizer = instantiate(cfg, params=params)
+    # OneFlow keeps any key in a group, so a misspelt option would have no effect and raise nothing.
+    known = {*optimizer._default_options, "clip_grad_max_norm", "clip_grad_norm_type"}
+    if unknown := sorted({key for group in optimizer.param_groups for key in group.options} - known):
+        logger.warning(
+            "optim.params sets %s, which %s does not declare; its options are %s.",
+            unknown,
+            type(optimizer).__name__,
+            sorted(known),
+        )
+    return optimizer
 
 
 def _norm_types() -> tuple[type, ...]:
