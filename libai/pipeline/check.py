@@ -12,6 +12,12 @@ _RULE = "Every stage takes every micro-batch through F then B, or through F, I a
 
 def check_schedule(schedule: Schedule) -> None:
     """Raise a ConfigError that names the first fault. A schedule that passes also has a `merged_order`."""
+    check_lists(schedule)
+    play(schedule, Costs().durations(schedule))
+
+
+def check_lists(schedule: Schedule) -> None:
+    """Everything that can be seen in each rank's list alone; `play` finds the deadlocks."""
     check_owners(schedule.name, schedule.owners, schedule.ranks)
     owners, stages, count = schedule.owners, schedule.stages, schedule.micro_batches
     lives = [[""] * count for _ in owners]
@@ -35,7 +41,6 @@ def check_schedule(schedule: Schedule) -> None:
                     f"The schedule {schedule.name} is incomplete: stage {stage} runs "
                     f"{', '.join(life) or 'nothing'} for micro-batch {micro}. {_RULE}"
                 )
-    play(schedule, Costs().durations(schedule))
 
 
 def check_owners(name: str, owners: Sequence[int], ranks: int) -> None:
@@ -60,7 +65,8 @@ def play(
     owners, last = schedule.owners, schedule.stages - 1
     # When a stage's input is there, or -1. The extra row takes what the first and last stages send on.
     activations, gradients = ([[-1.0] * schedule.micro_batches for _ in range(last + 2)] for _ in "fg")
-    activations[0] = gradients[last] = always = [0] * schedule.micro_batches
+    always: list[float] = [0] * schedule.micro_batches
+    activations[0] = gradients[last] = always
     inputs = {"F": activations, "B": gradients, "I": gradients, "W": [always] * (last + 1)}
     delay = [latency if a != b else 0 for a, b in zip(owners, owners[1:], strict=False)] + [0]
     paired = schedule.paired if pair_scale else None

@@ -17,7 +17,7 @@ from libai.pipeline.check import play
 # Times are whole ticks here, so that actions that end together compare equal and every host gets one answer.
 _TICKS = 720_720
 # Effort is counted in simulated actions, not seconds, for the same reason.
-_EFFORT = 1_500_000
+_EFFORT = 800_000
 _NOISY_RUNS = 3
 
 
@@ -101,7 +101,7 @@ class _Search:
         ]
         self.effort = 0
 
-    def finish(self, order: list[int], steps: list[tuple[int, int, float]]) -> list[float]:
+    def finish(self, order: list[int], steps: Sequence[tuple[int, int, float]]) -> list[float]:
         """When each rank is done."""
         self.effort += len(order)
         clocks: list[float] = [0] * self.ranks

@@ -61,11 +61,18 @@ def stage_owners(name: str, ranks: int, chunks: int = _DEFAULT_CHUNKS) -> tuple[
 
 def build_schedule(name: str, ranks: int, micro_batches: int, chunks: int = _DEFAULT_CHUNKS) -> Schedule:
     """The checked schedule called `name`, or made by the function at the dotted import path `name`."""
+    schedule = draft_schedule(name, ranks, micro_batches, chunks)
+    check_schedule(schedule)
+    return schedule
+
+
+def draft_schedule(name: str, ranks: int, micro_batches: int, chunks: int = _DEFAULT_CHUNKS) -> Schedule:
+    """As `build_schedule`, without the check."""
     owners = stage_owners(name, ranks, chunks)
     _check_count("micro-batches", micro_batches)
     recipe, paired, lists = _find(name), set(), []
     for rank in range(ranks):
-        actions = []
+        actions: list[Action] = []
         for item in recipe(rank, ranks, micro_batches, chunks):
             if isinstance(item, _Pair):
                 paired.add(item[0])
@@ -73,9 +80,7 @@ def build_schedule(name: str, ranks: int, micro_batches: int, chunks: int = _DEF
             else:
                 actions.append(_as_action(name, item))
         lists.append(tuple(actions))
-    schedule = Schedule(name, owners, tuple(lists), micro_batches, frozenset(paired))
-    check_schedule(schedule)
-    return schedule
+    return Schedule(name, owners, tuple(lists), micro_batches, frozenset(paired))
 
 
 class _Pair(tuple):
