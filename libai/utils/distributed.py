@@ -11,17 +11,21 @@ from omegaconf import DictConfig, open_dict
 from libai.errors import ConfigError
 from libai.runtime import flow
 from libai.utils import shards
-from libai.utils.mesh import Mesh, assign_layers, parallel_sizes
+from libai.utils.mesh import Mesh, assign_layers, parallel_sizes, positive_int
 
 _mesh: Mesh | None = None
 # One object per stage: the pipeline runner tells stages on the same ranks apart by identity.
 _placements: dict[tuple[int, str], Any] = {}
 
 
+def has_cuda() -> bool:
+    return flow.cuda.is_available()
+
+
 def _device(device_type: str | None) -> str:
     if device_type not in (None, "cpu", "cuda"):
         raise ConfigError(f"The device type must be cpu or cuda (or null, to find it), not {device_type!r}.")
-    return "cuda" if device_type != "cpu" and flow.cuda.is_available() else "cpu"
+    return "cuda" if device_type != "cpu" and has_cuda() else "cpu"
 
 
 def build_mesh(cfg: Any, *, zero_stage: int = 0, stage_owners: Sequence[int] | None = None) -> Mesh:
@@ -34,6 +38,8 @@ def build_mesh(cfg: Any, *, zero_stage: int = 0, stage_owners: Sequence[int] | N
         pipeline_parallel_size=pipeline,
         sequence_parallel=bool(cfg.get("sequence_parallel")) and tensor > 1,
         zero_stage=zero_stage if data > 1 else 0,
+        pipeline_schedule=cfg.get("pipeline_schedule"),
+        pipeline_chunks=positive_int(cfg.get("pipeline_chunks"), "train.dist.pipeline_chunks", default=2),
         stage_owners=owners,
         layer_stages=assign_layers(cfg, owners),
         num_nodes=get_num_nodes(),
@@ -123,6 +129,20 @@ def get_broadcast_sbp() -> list:
     return get_nd_sbp([flow.sbp.broadcast, flow.sbp.broadcast])
 
 
+def get_zero_sbp(shape: Sequence[int], tensor_sbp: Any) -> list:
+    """How ZeRO stores a parameter's data: split among the data ranks, on an axis that is not split already.
+
+    Vectors stay whole: they are a negligible share of a model, and each would cost a collective.
+    """
+    mesh = get_dist_util()
+    taken = shards.split_axis(tensor_sbp) if mesh.tensor_parallel_size > 1 else None
+    free = [
+        axis for axis in (0, 1) if len(shape) > 1 and axis != taken and shape[axis] >= mesh.data_parallel_size
+    ]
+    free.sort(key=lambda axis: shape[axis] % mesh.data_parallel_size != 0)
+    return get_nd_sbp([flow.sbp.split(free[0]) if free else flow.sbp.broadcast, tensor_sbp])
+
+
 def same_sbp(lhs_sbp: Sequence[Any], rhs_sbp: Sequence[Any]) -> bool:
     return tuple(lhs_sbp) == tuple(rhs_sbp)
 
@@ -141,6 +161,11 @@ def get_world_size() -> int:
 
 def get_num_nodes() -> int:
     return flow.env.get_node_size()
+
+
+def ranks_on_this_host() -> range:
+    first = get_rank() - get_local_rank()
+    return range(first, first + get_world_size() // get_num_nodes())
 
 
 def is_main_process() -> bool:

@@ -1,5 +1,6 @@
 """A rank's own part of a global tensor. Nothing here communicates."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +36,12 @@ def slices_of(
             start = slices[axis].start + index * each + min(index, extra)
             slices[axis] = slice(start, start + each + (index < extra))
     return tuple(slices)
+
+
+def count_held(shape: Sequence[int], placement: Any, sbp: Sequence[Any], rank: int) -> int:
+    """The number of elements in `rank`'s shard."""
+    slices = slices_of(shape, placement, sbp, rank)
+    return 0 if slices is None else math.prod(part.stop - part.start for part in slices)
 
 
 def local_slices(tensor: flow.Tensor) -> tuple[slice, ...] | None:

@@ -1,0 +1,39 @@
+"""The building blocks of models. They own placement and SBP, so that a model is plain mathematics."""
+
+from libai.layers.activation import build_activation
+from libai.layers.attention import AttnMaskType, MultiheadAttention
+from libai.layers.cross_entropy import ParallelCrossEntropyLoss, token_mean
+from libai.layers.dropout import Dropout
+from libai.layers.droppath import DropPath, drop_path
+from libai.layers.embedding import Embedding, PatchEmbedding, SinePositionalEmbedding, VocabEmbedding
+from libai.layers.layer_norm import LayerNorm, RMSLayerNorm
+from libai.layers.linear import Conv1D, Linear, Linear1D, SplitBWLinear
+from libai.layers.lm_logits import LMLogits
+from libai.layers.mlp import MLP
+from libai.layers.transformer_layer import TransformerLayer
+from libai.layers.weight_grad import WeightGradStore
+
+__all__ = [
+    "MLP",
+    "AttnMaskType",
+    "Conv1D",
+    "DropPath",
+    "Dropout",
+    "Embedding",
+    "LMLogits",
+    "LayerNorm",
+    "Linear",
+    "Linear1D",
+    "MultiheadAttention",
+    "ParallelCrossEntropyLoss",
+    "PatchEmbedding",
+    "RMSLayerNorm",
+    "SinePositionalEmbedding",
+    "SplitBWLinear",
+    "TransformerLayer",
+    "VocabEmbedding",
+    "WeightGradStore",
+    "build_activation",
+    "drop_path",
+    "token_mean",
+]

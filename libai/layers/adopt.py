@@ -1,0 +1,77 @@
+"""Give plain `oneflow.nn` layers and local parameters a place in the layout."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from libai.layers.dropout import Dropout
+from libai.runtime import flow, nn
+from libai.utils import distributed as dist
+
+
+def map_tensors(function: Callable[[flow.Tensor], Any], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in it, through tuples, lists and dicts."""
+    if isinstance(value, flow.Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(function, item) for item in value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
+def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
+    """Make `module(*args, **kwargs)` call `around(forward, args, kwargs)`. A graph would skip a forward hook."""
+    inner = module.forward.__func__
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(types.MethodType(inner, self), args, kwargs)
+
+    module.forward = types.MethodType(forward, module)
+
+
+def moved(value: Any, placement: Any) -> Any:
+    """The global tensors in `value`, on `placement`."""
+    return map_tensors(lambda x: x.to_global(placement=placement) if x.is_global else x, value)
+
+
+def adopt(model: nn.Module, layer_idx: int = 0) -> nn.Module:
+    """Place what is still local on the stage of the nearest `layer_idx` above or before it.
+
+    `nn.Dropout` becomes ours, so that its masks do not depend on the layout either.
+    """
+    placed: dict[flow.Tensor, flow.Tensor] = {}  # tied parameters stay tied
+
+    def visit(module: nn.Module, layer_idx: int) -> int:
+        if type(module) is nn.Dropout:
+            module.__class__ = Dropout
+        if isinstance(own := getattr(module, "layer_idx", None), int):
+            layer_idx = own
+        placement, was_local = dist.get_layer_placement(layer_idx), False
+        for tensors in module._parameters, module._buffers:
+            for name, tensor in tensors.items():
+                if tensor is None or tensor.is_global:
+                    continue
+                if tensor not in placed:
+                    whole = tensor.detach().to_global(placement=placement, sbp=dist.get_broadcast_sbp())
+                    is_parameter = isinstance(tensor, nn.Parameter)
+                    placed[tensor] = nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole
+                tensors[name], was_local = placed[tensor], True
+        if was_local and not module._modules and dist.get_dist_util().num_stages > 1:
+            _keep_together(module, placement)
+        for child in module.children():
+            layer_idx = visit(child, layer_idx)
+        return layer_idx
+
+    visit(model, layer_idx)
+    return model
+
+
+def _keep_together(module: nn.Module, placement: Any) -> None:
+    """A plain layer does not know about stages, so bring it its inputs."""
+    held = [tensor for tensor in module._parameters.values() if tensor is not None]
+    if held and held[0].placement != placement:
+        placement = held[0].placement  # tied to a layer of an earlier stage
+    wrap_forward(
+        module, lambda forward, args, kwargs: forward(*moved(args, placement), **moved(kwargs, placement))
+    )

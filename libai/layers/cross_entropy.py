@@ -1,0 +1,66 @@
+"""Token losses, and their mean over the whole update."""
+
+import logging
+
+from libai import kernels
+from libai.errors import DataError
+from libai.layers.micro_batch import current_micro_batch, within_range
+from libai.runtime import flow, nn
+from libai.utils.logger import log_first_n
+
+
+def _beside(x: flow.Tensor, other: flow.Tensor) -> flow.Tensor:
+    return x if x.is_local or x.placement == other.placement else x.to_global(placement=other.placement)
+
+
+def cross_entropy(logits: flow.Tensor, target: flow.Tensor) -> flow.Tensor:
+    """One loss for each target; 0 where the target is negative."""
+    if tuple(logits.shape)[:-1] != tuple(target.shape):
+        raise DataError(
+            f"Labels of shape {tuple(target.shape)} do not fit scores of shape {tuple(logits.shape)}."
+        )
+    target = within_range(_beside(target, logits), logits.shape[-1], "A label", allow_negative=True)
+    return kernels.cross_entropy(logits, target)
+
+
+class ParallelCrossEntropyLoss(nn.Module):
+    """Logits [B, S, V], which may be split by vocabulary, and targets [B, S] give losses [B * S].
+
+    A negative target, such as -100, is not scored: its loss is 0.
+    """
+
+    def forward(self, logits: flow.Tensor, target: flow.Tensor) -> flow.Tensor:
+        return cross_entropy(logits, target).flatten()
+
+
+def token_mean(
+    losses: flow.Tensor, labels: flow.Tensor | None = None, *, mask: flow.Tensor | None = None
+) -> flow.Tensor:
+    """The mean of per-token `losses` over the scored tokens of the whole update, however it is split.
+
+    Scored are the tokens whose label is not negative, or else each as much as `mask` says. Pass the
+    batch's own field, unchanged: the trainer counts its tokens before the first micro-batch runs.
+    """
+    if (labels is None) == (mask is None):
+        raise TypeError("token_mean takes either labels or mask.")
+    kind, source = ("mask", mask) if labels is None else ("labels", labels)
+    weights = _beside(source, losses)
+    weights = (weights if labels is None else weights >= 0).to(losses.dtype)
+    total = (losses * (weights if weights.shape == losses.shape else weights.reshape(losses.shape))).sum()
+
+    micro = current_micro_batch()
+    name = next((name for name, field in micro.fields.items() if field is source), None) if micro else None
+    if micro is not None and (scored := micro.scored.get(f"{kind}_{name}")) is not None:
+        return total / (_beside(scored, losses).sum() if isinstance(scored, flow.Tensor) else scored)
+    if micro is not None and micro.num_in_update > 1:
+        log_first_n(
+            logging.WARNING,
+            f"token_mean was given {kind} that are not a field of the batch, so each micro-batch is averaged "
+            "alone. If their numbers of scored tokens differ, the loss depends on the accumulation steps. "
+            "Shift or mask the labels in the data set, and pass that field as it is.",
+        )
+    count = weights.sum()
+    mean = total / (count + (count == 0).to(count.dtype))
+    if micro is not None:
+        micro.token_counts.append((mean, count))
+    return mean

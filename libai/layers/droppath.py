@@ -1,0 +1,29 @@
+"""Stochastic depth: drop a residual branch for whole samples."""
+
+from libai.layers.dropout import check_probability, dropout
+from libai.runtime import flow, nn
+
+
+def drop_path(
+    x: flow.Tensor, drop_prob: float = 0.5, training: bool = False, scale_by_keep: bool = True
+) -> flow.Tensor:
+    if not training or drop_prob == 0:
+        return x
+    where = (
+        dict(device=x.device)
+        if x.is_local
+        else dict(placement=x.placement, sbp=[flow.sbp.broadcast] * len(x.sbp))
+    )
+    ones = flow.ones((x.shape[0],) + (1,) * (x.ndim - 1), dtype=x.dtype, **where)
+    kept = dropout(ones, drop_prob, training)
+    return x * (kept if scale_by_keep else kept * (1 - drop_prob))
+
+
+class DropPath(nn.Module):
+    def __init__(self, drop_prob: float = 0.0, scale_by_keep: bool = True) -> None:
+        super().__init__()
+        self.drop_prob = check_probability(drop_prob)
+        self.scale_by_keep = scale_by_keep
+
+    def forward(self, x: flow.Tensor) -> flow.Tensor:
+        return drop_path(x, self.drop_prob, self.training, self.scale_by_keep)

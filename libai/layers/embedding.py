@@ -1,0 +1,124 @@
+"""Tables of tokens and positions, and image patches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from libai.errors import ConfigError, DataError
+from libai.layers import sharding
+from libai.layers.initializers import InitMethod, xavier_normal
+from libai.layers.micro_batch import within_range
+from libai.runtime import flow, nn
+from libai.utils import distributed as dist
+from libai.utils import shards
+
+
+class Embedding(nn.Module):
+    """A table that every tensor rank holds whole. Row `padding_idx` starts at zero and gets no gradient.
+
+    `amp_enabled` keeps the looked-up rows in half precision in a CUDA graph with AMP.
+    """
+
+    _tensor_sbp = sharding.WHOLE
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        init_method: InitMethod = xavier_normal,
+        amp_enabled: bool = False,
+        dtype: Any = flow.float32,
+        layer_idx: int = 0,
+    ) -> None:
+        super().__init__()
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ConfigError(f"padding_idx={padding_idx} is outside a table of {num_embeddings} rows.")
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.amp_enabled, self.layer_idx = amp_enabled, layer_idx
+        shape = num_embeddings, embedding_dim
+        self.weight = sharding.create_parameter(shape, init_method, layer_idx, self._tensor_sbp, dtype)
+        held = shards.local_slices(self.weight)
+        if held and self.padding_idx in range(held[0].start, held[0].stop):
+            row = self.weight.detach().to_local()[self.padding_idx - held[0].start]
+            row.copy_(flow.zeros_like(row))
+
+    def forward(self, input_ids: flow.Tensor) -> flow.Tensor:
+        if input_ids.is_floating_point():
+            raise DataError(f"An embedding takes integer ids, not {input_ids.dtype}.")
+        ids = within_range(sharding.to_stage(input_ids, self.layer_idx), self.num_embeddings, "A token id")
+        weight = sharding.gather_weight(self.weight, self._tensor_sbp)
+        if self.amp_enabled and weight.is_cuda:
+            weight = flow._C.amp_white_identity(weight)
+        rows = flow._C.gather(weight, ids, axis=0)
+        if self._tensor_sbp != sharding.WHOLE:
+            rows = sharding.leave_tensor_parallel(rows)
+        if self.padding_idx is not None and rows.requires_grad:
+            padding = (ids == self.padding_idx).unsqueeze(-1).to(rows.dtype)
+            rows = rows * (1 - padding) + rows.detach() * padding
+        return rows
+
+    def extra_repr(self) -> str:
+        return f"num_embeddings={self.num_embeddings}, embedding_dim={self.embedding_dim}"
+
+
+class VocabEmbedding(Embedding):
+    """A table whose rows are split among tensor ranks. The vocabulary need not divide."""
+
+    _tensor_sbp = flow.sbp.split(0)
+
+
+class SinePositionalEmbedding(nn.Module):
+    """Fixed position codes: sines in the even columns, cosines in the odd."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+        super().__init__()
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        columns = np.arange(embedding_dim)
+        angles = np.arange(num_embeddings)[:, None] / 10000.0 ** (columns // 2 * 2 / embedding_dim)
+        table = flow.tensor(np.where(columns % 2, np.cos(angles), np.sin(angles)), dtype=flow.float32)
+        placed = shards.from_local(table, table.shape, dist.get_layer_placement(0), dist.get_broadcast_sbp())
+        self.register_buffer("position_embedding", placed)
+
+    def forward(self, position_ids: flow.Tensor) -> flow.Tensor:
+        ids = within_range(position_ids, self.num_embeddings, "A position")
+        return flow._C.gather(self.position_embedding, ids, axis=0)
+
+
+def _pair(size: int | Sequence[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+class PatchEmbedding(nn.Module):
+    """[batch, channels, height, width] to [batch, patches, embed_dim], or to a grid if not `flatten`."""
+
+    def __init__(
+        self,
+        img_size: int | Sequence[int] = 224,
+        patch_size: int | Sequence[int] = 16,
+        in_chans: int = 3,
+        embed_dim: int = 768,
+        norm_layer: Callable[..., nn.Module] | None = None,
+        flatten: bool = True,
+        *,
+        layer_idx: int = 0,
+    ) -> None:
+        super().__init__()
+        self.img_size, self.patch_size = _pair(img_size), _pair(patch_size)
+        self.grid_size = (self.img_size[0] // self.patch_size[0], self.img_size[1] // self.patch_size[1])
+        self.num_patches = self.grid_size[0] * self.grid_size[1]
+        self.flatten, self.layer_idx = flatten, layer_idx
+        self.proj = nn.Conv2d(in_chans, embed_dim, kernel_size=self.patch_size, stride=self.patch_size)
+        self.proj.to_global(placement=dist.get_layer_placement(layer_idx), sbp=dist.get_broadcast_sbp())
+        self.norm = norm_layer(embed_dim) if norm_layer else nn.Identity()
+
+    def forward(self, x: flow.Tensor) -> flow.Tensor:
+        if x.ndim != 4 or tuple(x.shape)[1:] != (self.proj.in_channels, *self.img_size):
+            raise DataError(
+                f"The model takes images of shape {(self.proj.in_channels, *self.img_size)}, "
+                f"but the batch is {tuple(x.shape)}."
+            )
+        x = self.proj(sharding.to_stage(x, self.layer_idx))
+        return self.norm(x.flatten(2).transpose(1, 2) if self.flatten else x)

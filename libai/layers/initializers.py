@@ -1,0 +1,123 @@
+"""Initial values that depend on the seed and the parameter, never on the layout."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from libai.runtime import flow
+from libai.utils import distributed as dist
+from libai.utils import shards
+
+InitMethod = Callable[[flow.Tensor], Any]
+
+# A tensor is drawn in tiles, each from its own stream, so that a rank draws only what it holds.
+# These two numbers are part of what a seed means: changing them changes every run.
+_TILE_COLUMNS = 512
+_TILE_ELEMENTS = 65536
+
+
+def _next_seed() -> int:
+    """A seed from rank 0's generator, after which all ranks' generators agree, however scripts seeded them."""
+    seed = dist.broadcast_py_object(int(flow.randint(0, 2**31 - 2, (1,)).item()))
+    flow.manual_seed(seed + 1)
+    return seed
+
+
+@dataclass(frozen=True)
+class Normal:
+    """An `init_method` that draws only this rank's shard. A `std` of None means Xavier's."""
+
+    std: float | None = None
+    mean: float = 0.0
+
+    def __call__(self, tensor: flow.Tensor) -> flow.Tensor:
+        seed, slices = _next_seed(), shards.local_slices(tensor)
+        if slices is None or not tensor.numel():
+            return tensor
+        shape = tuple(tensor.shape) or (1,)
+        width = math.prod(shape[1:])
+        std = self.std
+        if std is None:
+            std = math.sqrt(2 / (width + shape[0] * math.prod(shape[2:])))
+        if any(part != slice(0, size) for part, size in zip(slices[2:], shape[2:], strict=True)):
+            raise ValueError(f"Only the first two axes of a parameter may be split, not {tensor.sbp}.")
+        inner = math.prod(shape[2:])
+        rows = slices[0] if slices else slice(0, 1)
+        columns = slice(slices[1].start * inner, slices[1].stop * inner) if len(shape) > 1 else slice(0, 1)
+        local = tensor.detach() if tensor.is_local else tensor.detach().to_local()
+        local = local.view(rows.stop - rows.start, columns.stop - columns.start)
+        for start, band in _normal_bands(seed, width, rows, columns):
+            values = flow.from_numpy(band * np.float32(std) + np.float32(self.mean))
+            local[start : start + len(band)].copy_(values.to(local.device, local.dtype))
+            shards.wait_for_ops()  # or the bands of a large table would pile up in the queue
+        return tensor
+
+
+def _normal_bands(seed: int, width: int, rows: slice, columns: slice) -> Iterator[tuple[int, np.ndarray]]:
+    """Standard normal values for a block of a matrix, as (row within the block, some rows)."""
+    if columns.start == columns.stop:
+        return
+    tile_width = min(width, _TILE_COLUMNS)
+    height = _TILE_ELEMENTS // tile_width
+    first, last = columns.start // tile_width, (columns.stop - 1) // tile_width
+    for top in range(rows.start // height * height, rows.stop, height):
+        # A stream fills its tile row by row, so the rows past the block need not be drawn.
+        size = min(height, rows.stop - top), tile_width
+        tiles = [
+            np.random.default_rng([seed, top // height, tile]).standard_normal(size, np.float32)
+            for tile in range(first, last + 1)
+        ]
+        left = columns.start - first * tile_width
+        band = np.hstack(tiles)[max(rows.start - top, 0) :, left : left + columns.stop - columns.start]
+        yield max(top - rows.start, 0), band
+
+
+xavier_normal = Normal()
+
+
+def initialize(tensor: flow.Tensor, init_method: InitMethod) -> flow.Tensor:
+    """Run any `init_method` on a global tensor: on the whole of it, under its own seed, then slice."""
+    if isinstance(init_method, Normal):
+        return init_method(tensor)
+    seed, slices = _next_seed(), shards.local_slices(tensor)
+    if slices is not None:
+        whole = flow.zeros(
+            tuple(tensor.shape), dtype=flow.float64 if tensor.dtype == flow.float64 else flow.float32
+        )
+        flow.manual_seed(seed)
+        with flow.no_grad():
+            init_method(whole)
+        local = tensor.detach().to_local()
+        local.copy_(whole[slices].contiguous().to(local.device, local.dtype))
+    flow.manual_seed(seed + 1)
+    return tensor
+
+
+@contextlib.contextmanager
+def layout_independent_init() -> Iterator[None]:
+    """While a model is built, OneFlow's in-place random fills give split tensors their one-rank values."""
+
+    def on_whole(fill: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(fill)
+        def wrapper(tensor: flow.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if tensor.is_local:
+                return fill(tensor, *args, **kwargs)
+            return initialize(tensor, lambda whole: fill(whole, *args, **kwargs))
+
+        return wrapper
+
+    # The Xavier and Kaiming fills end in one of these.
+    owners: Sequence[Any] = (flow.nn.init, flow.Tensor)
+    plain = [(owner, name, getattr(owner, name)) for owner in owners for name in ("normal_", "uniform_")]
+    for owner, name, fill in plain:
+        setattr(owner, name, on_whole(fill))
+    try:
+        yield
+    finally:
+        for owner, name, fill in plain:
+            setattr(owner, name, fill)

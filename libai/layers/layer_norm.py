@@ -1,0 +1,65 @@
+"""Normalisation over the last axes."""
+
+from collections.abc import Sequence
+
+from libai import kernels
+from libai.errors import ModelError
+from libai.layers import sharding
+from libai.runtime import flow, nn
+
+
+class _Norm(nn.Module):
+    def __init__(self, normalized_shape: int | Sequence[int], eps: float, layer_idx: int) -> None:
+        super().__init__()
+        self.normalized_shape = (
+            (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+        )
+        self.eps, self.layer_idx = eps, layer_idx
+
+    def _prepare(self, x: flow.Tensor) -> flow.Tensor:
+        num_axes = len(self.normalized_shape)
+        if tuple(x.shape)[-num_axes:] != self.normalized_shape:
+            raise ModelError(
+                f"A norm over {self.normalized_shape} was given a tensor of shape {tuple(x.shape)}."
+            )
+        return sharding.whole_features(sharding.to_stage(x, self.layer_idx), num_axes)
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}"
+
+
+class LayerNorm(_Norm):
+    """With `bias=False` the bias stays in the state dict, frozen at zero."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        layer_idx: int = 0,
+    ) -> None:
+        super().__init__(normalized_shape, eps, layer_idx)
+        self.elementwise_affine = elementwise_affine
+        if elementwise_affine:
+            self.weight = sharding.create_parameter(self.normalized_shape, 1.0, layer_idx)
+            self.bias = sharding.create_parameter(self.normalized_shape, 0.0, layer_idx)
+            self.bias.requires_grad = bias
+        else:
+            self.weight = self.bias = None
+
+    def forward(self, x: flow.Tensor) -> flow.Tensor:
+        weight, bias = (p if p is None else sharding.gather_weight(p) for p in (self.weight, self.bias))
+        return kernels.layer_norm(self._prepare(x), weight, bias, self.eps, len(self.normalized_shape))
+
+
+class RMSLayerNorm(_Norm):
+    """Scales the last axis by its root mean square, without centring or bias."""
+
+    def __init__(self, normalized_shape: int | Sequence[int], eps: float = 1e-6, layer_idx: int = 0) -> None:
+        super().__init__(normalized_shape, eps, layer_idx)
+        self.weight = sharding.create_parameter(self.normalized_shape, 1.0, layer_idx)
+
+    def forward(self, hidden_states: flow.Tensor) -> flow.Tensor:
+        return kernels.rms_norm(self._prepare(hidden_states), sharding.gather_weight(self.weight), self.eps)

@@ -1,0 +1,70 @@
+"""Linear layers that can be split among tensor ranks."""
+
+from typing import Any
+
+from libai import kernels
+from libai.layers import sharding
+from libai.layers.initializers import InitMethod, xavier_normal
+from libai.layers.matmul import project, weight_sbp
+from libai.runtime import flow, nn
+
+
+class Linear1D(nn.Module):
+    """y = x W^T + b, with W of shape [out_features, in_features].
+
+    `parallel="col"` splits the outputs among tensor ranks and "row" the inputs, so a "col" layer followed
+    by a "row" one communicates once. With `skip_bias_add` the layer returns (x W^T, b).
+    """
+
+    _transposed = True
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        parallel: str = "data",
+        init_method: InitMethod = xavier_normal,
+        skip_bias_add: bool = False,
+        dtype: Any = flow.float32,
+        *,
+        layer_idx: int = 0,
+    ) -> None:
+        super().__init__()
+        if parallel not in ("data", "col", "row"):
+            raise KeyError(f'parallel must be "data", "col" or "row", not {parallel!r}.')
+        self.in_features, self.out_features = in_features, out_features
+        self.parallel, self.skip_bias_add, self.layer_idx = parallel, skip_bias_add, layer_idx
+        shape = (out_features, in_features) if self._transposed else (in_features, out_features)
+        self.weight = sharding.create_parameter(
+            shape, init_method, layer_idx, weight_sbp(parallel, self._transposed), dtype
+        )
+        bias_sbp = flow.sbp.split(0) if parallel == "col" else sharding.WHOLE
+        self.bias = (
+            sharding.create_parameter((out_features,), 0.0, layer_idx, bias_sbp, dtype) if bias else None
+        )
+
+    def forward(self, x: flow.Tensor) -> Any:
+        y = project(sharding.to_stage(x, self.layer_idx), self.weight, self.parallel, self._transposed)
+        if self.skip_bias_add:
+            return y, self.bias
+        return y if self.bias is None else kernels.bias_add(y, self.bias)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, parallel={self.parallel}"
+        )
+
+
+Linear = Linear1D
+
+
+class SplitBWLinear(Linear1D):
+    """A linear layer whose weight gradient can wait in the `WeightGradStore`, as every `Linear`'s can."""
+
+
+class Conv1D(Linear1D):
+    """A linear layer whose weight is [in_features, out_features], as in GPT-2's published weights."""
+
+    _transposed = False

@@ -1,0 +1,82 @@
+"""An activation times a weight: tensor parallel, with ZeRO 3 and with a backward pass that can be split."""
+
+import functools
+from typing import Any
+
+from libai.layers import sharding
+from libai.layers.weight_grad import WeightGradStore
+from libai.runtime import flow
+from libai.utils import distributed as dist
+
+
+def weight_sbp(parallel: str, transposed: bool) -> Any:
+    """The tensor-axis SBP of a weight that is [out, in] if `transposed`, else [in, out]."""
+    if parallel == "data":
+        return sharding.WHOLE
+    return flow.sbp.split(0 if (parallel == "col") == transposed else 1)
+
+
+def project(x: flow.Tensor, weight: flow.Tensor, parallel: str, transposed: bool = True) -> flow.Tensor:
+    """`parallel` is "col" (outputs split among tensor ranks), "row" (inputs split) or "data" (neither)."""
+    if x.ndim == 1:
+        return project(x.unsqueeze(0), weight, parallel, transposed).squeeze(0)
+    prepare = {
+        "col": sharding.enter_tensor_parallel,
+        "row": sharding.split_features,
+        "data": sharding.whole_features,
+    }
+    x, sbp = prepare[parallel](x), weight_sbp(parallel, transposed)
+    # Without a gradient to pass on to `x`, no backward pass would reach a layer that deferred.
+    defer = WeightGradStore.enabled and flow.is_grad_enabled() and x.requires_grad and weight.requires_grad
+    if defer and not x.is_lazy:
+        y = _multiply(x, weight.detach(), sbp, transposed)
+        y.register_hook(functools.partial(_queue_weight_gradient, x.detach(), weight, transposed))
+    else:
+        y = _multiply(x, weight, sbp, transposed)
+    return sharding.leave_tensor_parallel(y) if parallel == "row" else y
+
+
+def _multiply(x: flow.Tensor, weight: flow.Tensor, sbp: Any, transposed: bool) -> flow.Tensor:
+    stored_split = dist.get_axis_sbp(weight)[0] != sharding.WHOLE
+    if stored_split and x.requires_grad and flow.is_grad_enabled():
+        return _regathering_product(sbp, transposed, weight.requires_grad).apply(x, weight)
+    return flow.matmul(x, sharding.gather_weight(weight, sbp), transpose_b=transposed)
+
+
+def _weight_gradient(x: flow.Tensor, dy: flow.Tensor, weight: flow.Tensor, transposed: bool) -> flow.Tensor:
+    x, dy = x.flatten(0, -2), dy.flatten(0, -2)
+    gradient = flow.matmul(dy, x, transpose_a=True) if transposed else flow.matmul(x, dy, transpose_a=True)
+    stored_split = dist.get_axis_sbp(weight)[0] != sharding.WHOLE
+    return gradient.to_global(sbp=weight.sbp) if stored_split else gradient
+
+
+def _queue_weight_gradient(x: flow.Tensor, weight: flow.Tensor, transposed: bool, dy: flow.Tensor) -> None:
+    dy = dy.detach()
+
+    def work() -> None:
+        weight.backward(_weight_gradient(x, dy, weight, transposed))
+
+    if WeightGradStore.enabled:
+        WeightGradStore.put(work)
+    else:
+        with flow.enable_grad():
+            work()
+
+
+@functools.cache
+def _regathering_product(sbp: Any, transposed: bool, trains_weight: bool) -> Any:
+    """Keeps only the weight's shard for the backward pass, or ZeRO 3 would end up holding the whole model."""
+
+    class RegatheringProduct(flow.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: flow.Tensor, weight: flow.Tensor) -> flow.Tensor:
+            ctx.save_for_backward(x, weight)
+            return flow.matmul(x, sharding.gather_weight(weight, sbp), transpose_b=transposed)
+
+        @staticmethod
+        def backward(ctx: Any, dy: flow.Tensor) -> tuple[flow.Tensor, flow.Tensor | None]:
+            x, weight = ctx.saved_tensors
+            dx = flow.matmul(dy, sharding.gather_weight(weight, sbp), transpose_b=not transposed)
+            return dx, _weight_gradient(x, dy, weight, transposed) if trains_weight else None
+
+    return RegatheringProduct

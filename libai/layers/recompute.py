@@ -1,0 +1,111 @@
+"""Activation recomputation: keep only a block's inputs, and run it again for its backward pass."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from libai.errors import ModelError
+from libai.layers.adopt import map_tensors, moved, wrap_forward
+from libai.layers.micro_batch import current_micro_batch
+from libai.layers.transformer_layer import TransformerLayer
+from libai.runtime import flow, nn
+from libai.utils import distributed as dist
+
+
+def _placements(module: nn.Module) -> set[Any]:
+    stages = {m.layer_idx for m in module.modules() if isinstance(getattr(m, "layer_idx", None), int)}
+    ids = {dist.get_dist_util().get_layer_stage_id(layer_idx) for layer_idx in stages}
+    return ids if len(ids) > 1 else {parameter.placement for parameter in module.parameters()}
+
+
+def find_blocks(model: nn.Module) -> list[str]:
+    """The names of the outermost transformer layers, and of list items that are made of layers on one stage."""
+
+    def search(module: nn.Module, prefix: str) -> Iterator[str]:
+        for name, child in module.named_children():
+            listed = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(
+                child, nn.ModuleList
+            )
+            if isinstance(child, TransformerLayer) or (
+                listed and child._modules and len(_placements(child)) == 1
+            ):
+                yield prefix + name
+            else:
+                yield from search(child, f"{prefix}{name}.")
+
+    blocks = list(search(model, ""))
+    if not blocks:
+        raise ModelError(
+            f"train.activation_checkpoint is enabled, but {type(model).__name__} has no blocks to recompute. "
+            "Keep its blocks in a ModuleList, or give it a static set_activation_checkpoint(model)."
+        )
+    return blocks
+
+
+def recompute_eagerly(block: nn.Module) -> None:
+    """From now on `block` is recomputed in eager training. A graph has a pass of its own for this."""
+    indices = (m.layer_idx for m in block.modules() if isinstance(getattr(m, "layer_idx", None), int))
+    layer_idx, parameter = next(indices, None), next(block.parameters(), None)
+    placement = None if parameter is None else parameter.placement
+    if layer_idx is not None:
+        placement = dist.get_layer_placement(layer_idx)
+    wrap_forward(block, functools.partial(_recomputed, placement))
+
+
+def _tensors(value: Any) -> list[flow.Tensor]:
+    found: list[flow.Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def _with_tensors(value: Any, tensors: Any) -> Any:
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), value)
+
+
+def _recomputed(placement: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    micro = current_micro_batch()
+    if micro is None or not flow.is_grad_enabled() or any(x.is_lazy for x in _tensors((args, kwargs))):
+        return forward(*args, **kwargs)
+    if placement is not None and dist.get_dist_util().num_stages > 1:
+        args, kwargs = moved((args, kwargs), placement)  # the pipeline is cut here, outside what runs twice
+    inputs = _tensors((args, kwargs))
+    trains = [x.requires_grad for x in inputs]
+    if not any(trains):
+        return forward(*args, **kwargs)  # no backward pass would come back to this call
+    call = map_tensors(lambda x: x.detach(), (args, kwargs))
+    seed = micro.next_stream()
+    replay = dataclasses.replace(micro, faults=[], token_counts=[])
+    results: list[Any] = []
+
+    def run(tensors: Any) -> Any:
+        flow.manual_seed(seed)  # for the block's own random ops; our dropout repeats by itself
+        args, kwargs = _with_tensors(call, tensors)
+        return forward(*args, **kwargs)
+
+    class Recompute(flow.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *tensors: flow.Tensor) -> Any:
+            results.append(run(tensors))
+            # A fresh tensor for each output: one of them may be an input.
+            return tuple(y.detach() for y in _tensors(results[0]))
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: flow.Tensor) -> Any:
+            leaves = [x.detach().requires_grad_(flag) for x, flag in zip(_tensors(call), trains, strict=True)]
+            with flow.enable_grad(), dataclasses.replace(replay).activate():
+                outputs = _tensors(run([flow._C.identity(x) if x.requires_grad else x for x in leaves]))
+            pairs = [
+                (y, dy)
+                for y, dy in zip(outputs, gradients, strict=True)
+                if y.requires_grad and dy is not None
+            ]
+            flow.autograd.backward([y for y, _ in pairs], [dy for _, dy in pairs])
+            return tuple(
+                None if not flag else flow.zeros_like(x) if x.grad is None else x.grad
+                for x, flag in zip(leaves, trains, strict=True)
+            )
+
+    outputs = Recompute.apply(*inputs)
+    return _with_tensors(results.pop(), [outputs] if isinstance(outputs, flow.Tensor) else outputs)
