@@ -1,0 +1,204 @@
+"""A model's forward pass, or forward and backward passes of a whole update, as a static graph."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from libai.errors import ConfigError, DataError, ModelError
+from libai.layers import Linear
+from libai.layers.micro_batch import MicroBatch, count_rows, numbers_on, scored_per_micro_batch
+from libai.models.contract import Outputs, as_outputs, check_fields, raise_faults, total_loss
+from libai.models.utils.graph_parts import Gradients, GraphModule, StageMark, mark_recomputed
+from libai.optim.update import apply_gradients, trainable_parameters
+from libai.runtime import flow, nn
+from libai.utils import distributed as dist
+
+logger = logging.getLogger(__name__)
+
+
+class GraphBase(nn.Graph):
+    """Called with a batch's fields, returns the model's outputs.
+
+    A training graph takes all `grad_acc_steps` micro-batches at once, joined on each rank along axis 0,
+    returns one value for each, and updates the model. It reads the rate from the optimizer at every
+    call; stepping `lr_scheduler` is the caller's job. Each new input shape is compiled again.
+    """
+
+    max_shapes = 8
+    _shared_gradients: Gradients | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "GraphBase":
+        graph = super().__new__(cls)
+        graph.__dict__["_arguments"] = args, kwargs  # to make a twin for another shape
+        return graph
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any = None,
+        lr_scheduler: Any = None,
+        fp16: bool = False,
+        activation_checkpoint: bool = False,
+        grad_acc_steps: int = 1,
+        zero_optim: bool = False,
+        zero_stage: int = 0,
+        is_train: bool = True,
+        auto_parallel_conf: Any = None,
+        global_mode: Any = None,
+        device: str = "cuda",
+    ) -> None:
+        super().__init__()
+        for key, section in ("auto_parallel", auto_parallel_conf), ("global_mode", global_mode):
+            if section is not None and section.get("enabled"):
+                raise ConfigError(f"graph.{key} is not supported. Set graph.{key}.enabled=False.")
+        mesh = dist.get_dist_util()
+        if zero_optim and mesh.is_data_parallel() and mesh.zero_stage != zero_stage:
+            raise ConfigError(
+                f"ZeRO is part of the layout: call setup_dist_util(cfg, zero_stage={zero_stage}) first."
+            )
+        self.model, self.is_train = model, is_train
+        self.grad_acc_steps = grad_acc_steps if is_train else 1
+        # What dropout masks are made from. The trainer sets both before each call.
+        self.seed, self.first_sample = 0, 0
+        self.grad_norm = 0.0
+        self._graphs: dict[tuple, GraphBase] = {}
+        self._scales_loss = is_train and fp16 and mesh.device_type == "cuda"
+        self.config.allow_fuse_add_to_output(True)
+        if is_train:
+            self._prepare_training(model, optimizer, activation_checkpoint)
+
+    def _prepare_training(self, model: nn.Module, optimizer: Any, activation_checkpoint: bool) -> None:
+        if optimizer is None:
+            raise ConfigError("A training graph needs an optimizer.")
+        self.__dict__["optimizer"] = optimizer  # nn.Graph refuses it as an attribute
+        self.gradients = self._shared_gradients or Gradients(trainable_parameters(optimizer))
+        self.add_optimizer(self.gradients.to(nn.Module).writer())
+        self.config.allow_fuse_model_update_ops(True)
+        self.config.set_gradient_accumulation_steps(self.grad_acc_steps)
+        if self._scales_loss:
+            self.config.enable_amp(True)
+            self.set_grad_scaler(flow.amp.GradScaler())
+        if activation_checkpoint:
+            mark_recomputed(model, self.model)
+        if (ranks := dist.get_pipeline_parallel_size()) > 1:
+            self.stage_marks = nn.ModuleList([StageMark() for _ in range(ranks)])
+            for stage, mark in enumerate(self.stage_marks):
+                mark.to(GraphModule).set_stage(stage)
+            if hasattr(type(model), "set_pipeline_stage_id"):
+                type(model).set_pipeline_stage_id(self.model)
+
+    def build(self, **fields: flow.Tensor) -> Any:
+        outputs = self.model(**fields)
+        if self.is_train:
+            total_loss(as_outputs(outputs, MicroBatch(fields))).backward()
+        return outputs
+
+    def __call__(self, **fields: flow.Tensor) -> Outputs:
+        graph = self._graph_for(fields)
+        scored = scored_per_micro_batch([fields], self.grad_acc_steps) if self.is_train else {}
+        outputs, faults = graph._run(fields, self.seed, self.first_sample, scored)
+        raise_faults(faults, [fields])
+        if self.is_train:
+            self.first_sample += count_rows(fields)
+            for parameter, buffer in graph._filled:
+                parameter.grad = buffer
+            # When loss scaling overflows, OneFlow writes no gradients.
+            self.grad_norm = apply_gradients(self.optimizer, skip_if_zero=self._scales_loss)
+            self.gradients.to(nn.Module).zero()
+        return outputs
+
+    def _graph_for(self, fields: Mapping[str, Any]) -> "GraphBase":
+        for name, value in fields.items():
+            if not isinstance(value, flow.Tensor):
+                raise DataError(
+                    f"The batch's field {name!r} is a {type(value).__name__}, but a graph takes only tensors. "
+                    "Wrap it in DistTensorData, or set graph.enabled=False."
+                )
+        shapes = tuple((name, tuple(x.shape), x.dtype) for name, x in fields.items())
+        if shapes in self._graphs:
+            return self._graphs[shapes]
+        check_fields(self.model.to(nn.Module), list(fields))
+        seen = {name: shape for name, shape, _ in shapes}
+        if len(self._graphs) >= self.max_shapes:
+            raise DataError(
+                f"The batches have come in more than graph.max_shapes={self.max_shapes} shapes (now {seen}), and "
+                "a graph is compiled for each. Pad to a few fixed lengths, or set graph.enabled=False."
+            )
+        logger.info("Compiling the %s graph for %s", "training" if self.is_train else "evaluation", seen)
+        graph = self
+        if self._graphs:
+            args, kwargs = self._arguments
+            graph = type(self).__new__(type(self))
+            graph.__dict__["_shared_gradients"] = self.gradients.to(nn.Module) if self.is_train else None
+            type(self).__init__(graph, *args, **kwargs)
+        self._graphs[shapes] = graph
+        return graph
+
+    def _run(
+        self, fields: Mapping[str, flow.Tensor], seed: int, first_sample: int, scored: Mapping[str, float]
+    ) -> tuple[Outputs, list[tuple[str, flow.Tensor]]]:
+        steps, stages = self.grad_acc_steps, range(dist.get_pipeline_parallel_size() if self.is_train else 0)
+        starts = [first_sample + step * count_rows(fields) // steps for step in range(steps)]
+        positions = [numbers_on(dist.get_stage_placement(stage), starts, flow.int64) for stage in stages]
+        counts = [
+            numbers_on(dist.get_layer_placement(-1), [n] * steps, flow.float32) for n in scored.values()
+        ]
+        if not self.is_compiled:
+            # Lists go in and out, because OneFlow makes op names of a dict's keys.
+            self.build = functools.partial(self._trace, list(fields), list(scored), seed)
+        values, weights, faults, _ = super().__call__(list(fields.values()), positions, counts)
+        names, weighted, messages = self._names
+        outputs = Outputs(dict(zip(names, values, strict=True)), dict(zip(weighted, weights, strict=True)))
+        return outputs, list(zip(messages, faults, strict=True))
+
+    def _trace(
+        self, names: list, kinds: list, seed: int, tensors: list, positions: list, counts: list
+    ) -> tuple:
+        marks = (
+            [mark(x) for mark, x in zip(self.stage_marks, positions, strict=True)] if positions[1:] else []
+        )
+        micro = MicroBatch(
+            dict(zip(names, tensors, strict=True)),
+            seed,
+            {x.placement: x for x in positions}.__getitem__ if positions else None,
+            dict(zip(kinds, counts, strict=True)),
+            self.grad_acc_steps,
+        )
+        with micro.activate():
+            outputs = as_outputs(type(self).build(self, **micro.fields), micro)
+        for key, value in outputs.items():
+            if not isinstance(value, flow.Tensor | None):
+                raise ModelError(
+                    f"The model's output {key!r} is a {type(value).__name__}, but a graph returns only tensors. "
+                    "Return a tensor, or set graph.enabled=False."
+                )
+        self._names = list(outputs), list(outputs.weights), [message for message, _ in micro.faults]
+        return list(outputs.values()), list(outputs.weights.values()), [n for _, n in micro.faults], marks
+
+    def _mark_variable_gradients(self) -> None:
+        """Send each traced gradient to its buffer, instead of to an optimizer inside the graph."""
+        buffers, self._filled, traced = self.gradients, [], []
+        for parameter, buffer in zip(buffers.owners, buffers.parameters(), strict=True):
+            if parameter.grad is not None:
+                buffer.try_build()
+                self._filled.append((parameter, buffer.to(flow.Tensor)))
+                traced.append(parameter.grad)
+        flow._oneflow_internal.nn.graph.MarkVariableGradients([buffer for _, buffer in self._filled], traced)
+        for parameter in self.model.to(nn.Module).parameters():
+            parameter.grad = None
+
+    def _create_states_builder(self) -> None:
+        """OneFlow aborts when a variable itself must cross ranks, so the model reads copies of those that may."""
+        super()._create_states_builder()
+        if dist.get_world_size() == 1:
+            return
+        model, builders = self.model.to(nn.Module), {}
+        stays = set()
+        if dist.get_dist_util().zero_stage < 3:
+            stays = {module.weight for module in model.modules() if isinstance(module, Linear)}
+        for state in (*self.model.parameters(), *self.model.buffers()):
+            if state.to(flow.Tensor) not in stays:
+                builders[id(state.lazy_origin_builder())] = state.lazy_origin_builder()
+        for builder in builders.values():
+            builder.method = lambda build=builder.method: flow._C.identity(build())
