@@ -1,0 +1,300 @@
+"""The trainer that builds everything from a config. Override any `build_*` method to change one part."""
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from libai import models, optim, scheduler
+from libai.checkpoint import Checkpointer
+from libai.config import instantiate, try_get_key
+from libai.config.check import with_defaults
+from libai.data import DistTensorData, Instance
+from libai.data.seeding import seed_generators
+from libai.engine import hooks, loaders
+from libai.engine.hook_base import HookBase
+from libai.engine.model_checks import check_model, check_training_memory
+from libai.engine.plan import apply_plan, resolve_length, resolve_plan, schedule_config
+from libai.engine.run_hooks import PipelineTrace, SaveOnTerminate, TextSample
+from libai.engine.startup import default_setup, record_data
+from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase
+from libai.errors import DataError
+from libai.evaluation import inference_on_dataset, print_csv_format
+from libai.layers.adopt import adopt
+from libai.layers.recompute import recompute_eagerly
+from libai.models.utils.graph_parts import recomputed_blocks
+from libai.optim.update import prepare_zero_state
+from libai.runtime import flow, nn
+from libai.tokenizer import build_tokenizer
+from libai.utils import distributed as dist
+from libai.utils.events import (
+    CommonMetricPrinter,
+    EventWriter,
+    JSONWriter,
+    TensorboardXWriter,
+    truncate_metrics,
+)
+
+__all__ = ["DefaultTrainer", "default_setup"]
+logger = logging.getLogger(__name__)
+
+
+def build_checkpointer(cfg: Any, model: nn.Module, **checkpointables: Any) -> Checkpointer:
+    settings = cfg.train.checkpointer
+    options = ("consolidated", "background", "chunk_bytes", "storage_options", "allow_missing")
+    folder = settings.save_dir or cfg.train.output_dir
+    return Checkpointer(model, folder, **{key: settings[key] for key in options}, **checkpointables)
+
+
+class DefaultTrainer(TrainerBase):
+    """Call `default_setup(cfg, args)` first, then `DefaultTrainer(cfg).train()`, on every rank."""
+
+    def __init__(self, cfg: Any) -> None:
+        super().__init__()
+        self.cfg, plan = with_defaults(cfg), resolve_plan(cfg)
+        apply_plan(plan, cfg)
+        self.global_batch_size = plan.global_batch_size
+
+        seed_generators("data", cfg.train.seed)  # the same on every rank, however the script has seeded
+        self.tokenizer = self.build_tokenizer(cfg)
+        self.train_loader, *held_out = self.build_train_loader(cfg, self.tokenizer)
+        self.test_loader = [loader for loader in held_out if loader is not None]
+        self.test_loader += self.build_test_loader(cfg, self.tokenizer)
+        record_data(cfg, {"train": self.train_loader, **loaders.named(self.test_loader)})
+        self.auto_scale_hyperparams(cfg, self.train_loader)
+        self.max_iter = cfg.train.train_iter
+
+        seed_generators("model", cfg.train.seed)
+        self.model = adopt(self.build_model(cfg))
+        self.model.train()
+        check_model(self.model, plan.accumulation_steps)
+        self.optimizer = self.build_optimizer(cfg, self.model)
+        check_training_memory(self.optimizer)
+        prepare_zero_state(self.optimizer)
+        self.lr_scheduler = self.build_lr_scheduler(cfg, self.optimizer)
+
+        self._trainer: EagerTrainer | GraphTrainer
+        self.graph_train = self.graph_eval = None
+        if plan.use_graph:
+            self.graph_train = self.build_graph(
+                cfg, self.model, self.optimizer, self.lr_scheduler, is_train=True
+            )
+            self.graph_eval = self.build_graph(cfg, self.model, is_train=False)
+            self._trainer = GraphTrainer(self.graph_train, self.train_loader, plan.accumulation_steps)
+        else:
+            for block in recomputed_blocks(self.model) if cfg.train.activation_checkpoint.enabled else ():
+                recompute_eagerly(block)
+            self._trainer = EagerTrainer(
+                self.model, self.train_loader, self.optimizer, plan.accumulation_steps
+            )
+        self._trainer.seed = cfg.train.seed
+
+        self._hook_states: dict[str, Any] = {}
+        self.checkpointer = build_checkpointer(
+            cfg, self.model, optimizer=self.optimizer, lr_scheduler=self.lr_scheduler, trainer=self
+        )
+        self.checkpointer.claim(resume=bool(cfg.train.get("resume")))
+        self.resume_or_load(bool(cfg.train.get("resume")))
+        self.register_hooks(self.build_hooks())
+
+    def resume_or_load(self, resume: bool = True) -> None:
+        """With `resume`, go on from the last checkpoint. Without, or if there is none, take `train.load_weight`."""
+        loaded = self.checkpointer.resume_or_load(self.cfg.train.load_weight, resume=resume)
+        self.iter = self.start_iter = loaded.get("iter", 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: state for name, hook in self._named_hooks().items() if (state := hook.state_dict())}
+        return {"progress": self._trainer.state_dict(), "hooks": states}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._trainer.load_state_dict(state["progress"])
+        self._hook_states = dict(state["hooks"])  # kept until training starts: scripts register hooks later
+
+    def _named_hooks(self) -> dict[str, HookBase]:
+        seen: Counter[str] = Counter()
+        named = {}
+        for hook in self._hooks:
+            name = type(hook).__name__
+            named[f"{name}_{seen[name]}"] = hook
+            seen[name] += 1
+        return named
+
+    def build_hooks(self) -> list[HookBase]:
+        train, evaluation = self.cfg.train, self.cfg.train.evaluation
+        evaluates = evaluation.enabled and bool(self.test_loader)
+        if evaluation.enabled and not evaluates:
+            logger.info("There is no evaluation, because the config has no dataloader.test.")
+        model = self.model if self.graph_eval is None else self.graph_eval
+        built: list[HookBase] = [
+            hooks.IterationTimer(),
+            hooks.LRScheduler(),
+            hooks.ProgressBar(self.max_iter),
+        ]
+        if evaluates:
+            built.append(
+                hooks.EvalHook(evaluation.eval_period, lambda: self.test(self.cfg, self.test_loader, model))
+            )
+        # Rows are written before checkpoints, so that a resumed run has every row.
+        if dist.is_main_process():
+            built.append(hooks.PeriodicWriter(self.build_writers(), train.log_period))
+        if evaluates:
+            best = evaluation.eval_period, self.checkpointer, evaluation.eval_metric, evaluation.eval_mode
+            built.append(hooks.BestCheckpointer(*best))
+        saver = hooks.PeriodicCheckpointer(
+            self.checkpointer, train.checkpointer.period, self.max_iter, train.checkpointer.max_to_keep
+        )
+        built += [saver, SaveOnTerminate(saver, self.checkpointer)]
+        if train.dist.pipeline_trace_iter is not None and dist.get_pipeline_parallel_size() > 1:
+            assert isinstance(self._trainer, EagerTrainer)
+            path = Path(train.output_dir, "trace.json")
+            built.append(PipelineTrace(self._trainer.runner, train.dist.pipeline_trace_iter, path))
+        if train.sample.enabled:
+            built.append(
+                TextSample(train.sample, self.tokenizer, try_get_key(self.cfg, "model.cfg.max_seq_length"))
+            )
+        return built
+
+    def build_writers(self) -> list[EventWriter]:
+        folder, window = Path(self.cfg.train.output_dir), self.cfg.train.log_period
+        truncate_metrics(folder / "metrics.json", self.start_iter)
+        return [
+            CommonMetricPrinter(self.global_batch_size, self.max_iter),
+            JSONWriter(folder / "metrics.json", window),
+            TensorboardXWriter(folder, window),
+        ]
+
+    def train(self) -> None:  # type: ignore[override]
+        named = self._named_hooks()
+        for name, state in self._hook_states.items():
+            if name in named:
+                named[name].load_state_dict(state)
+            else:
+                logger.warning("The checkpoint has the state of a hook %s, which this run lacks.", name)
+        self._hook_states = {}
+        if self.start_iter >= self.max_iter:
+            logger.info(
+                "The run has done %d of %d iterations; nothing is left.", self.start_iter, self.max_iter
+            )
+            return
+        logger.info("Training from iteration %d to %d", self.start_iter, self.max_iter)
+        super().train(self.start_iter, self.max_iter)
+
+    def after_step(self) -> None:
+        # A checkpoint must hold what every other hook made of this iteration, also those registered later.
+        for hook in sorted(
+            self._hooks, key=lambda h: isinstance(h, hooks.PeriodicCheckpointer | SaveOnTerminate)
+        ):
+            hook.after_step()
+
+    def run_step(self) -> None:  # type: ignore[override]
+        self._trainer.iter = self.iter
+        self._trainer.run_step(self.get_batch, self.cfg.train.input_placement_device)
+
+    @classmethod
+    def get_batch(
+        cls, data: Instance, input_placement_device: str = "cuda", mixup_func: Any = None
+    ) -> dict[str, Any]:
+        """A loader's batch as the global tensors that `forward` is called with."""
+        if not isinstance(data, Instance):
+            raise DataError(f"A loader must give libai.data.Instance batches, not {type(data).__name__}.")
+        if mixup_func is not None:
+            data.images.tensor, data.labels.tensor = mixup_func(data.images.tensor, data.labels.tensor)
+        batch = {}
+        for name, value in data.get_fields().items():
+            if isinstance(value, flow.Tensor) and value.is_local:
+                value = DistTensorData(value)
+            if isinstance(value, DistTensorData):
+                value = copy.copy(value)  # a loader may hand out the same batch again
+                value.to_global(device_type=input_placement_device)
+                value = value.tensor
+            batch[name] = value
+        return batch
+
+    @classmethod
+    def build_tokenizer(cls, cfg: Any) -> Any:
+        """The tokenizer, if the config has one. It sets `model.cfg.vocab_size` if that is None or to be padded."""
+        if try_get_key(cfg, "tokenization") is None:
+            return None
+        tokenizer = build_tokenizer(cfg.tokenization)
+        # The tensor-parallel size plays no part, or the model would depend on the layout.
+        multiple, sizes = (
+            cfg.tokenization.get("make_vocab_size_divisible_by") or 1,
+            try_get_key(cfg, "model.cfg"),
+        )
+        if sizes is not None and "vocab_size" in sizes and (sizes.vocab_size is None or multiple > 1):
+            sizes.vocab_size = tokenizer.padded_vocab_size(multiple)
+            logger.info(
+                "model.cfg.vocab_size is %d, from the tokenizer's %d entries.",
+                sizes.vocab_size,
+                len(tokenizer),
+            )
+        return tokenizer
+
+    @classmethod
+    def build_model(cls, cfg: Any) -> nn.Module:
+        return models.build_model(cfg.model)
+
+    @classmethod
+    def build_graph(
+        cls,
+        cfg: Any,
+        model: nn.Module,
+        optimizer: Any = None,
+        lr_scheduler: Any = None,
+        is_train: bool = True,
+    ) -> Any:
+        return models.build_graph(cfg, model, optimizer, lr_scheduler, is_train)
+
+    @classmethod
+    def build_optimizer(cls, cfg: Any, model: nn.Module) -> Any:
+        return optim.build_optimizer(cfg.optim, model)
+
+    @classmethod
+    def build_lr_scheduler(cls, cfg: Any, optimizer: Any) -> Any:
+        node = schedule_config(cfg)
+        return None if node is None else scheduler.build_lr_scheduler(node, optimizer)
+
+    @classmethod
+    def build_train_loader(cls, cfg: Any, tokenizer: Any = None) -> tuple[Any, Any, Any]:
+        """The train loader, and the validation and test loaders that its builder may have split off."""
+        built = loaders.build_loader(
+            cfg, cfg.dataloader.get("train"), "dataloader.train", tokenizer, training=True
+        )
+        return built if isinstance(built, tuple) else (built, None, None)
+
+    @classmethod
+    def build_test_loader(cls, cfg: Any, tokenizer: Any = None) -> list[Any]:
+        nodes = cfg.dataloader.get("test") or []
+        return [
+            loaders.build_loader(cfg, node, f"dataloader.test.{index}", tokenizer, training=False)
+            for index, node in enumerate([nodes] if isinstance(nodes, Mapping) else nodes)
+        ]
+
+    @classmethod
+    def build_evaluator(cls, cfg: Any) -> Any:
+        return instantiate(cfg.train.evaluation.evaluator)
+
+    @classmethod
+    def auto_scale_hyperparams(cls, cfg: Any, data_loader: Any) -> None:
+        dataset = getattr(data_loader, "dataset", None)
+        resolve_length(cfg, len(dataset) if hasattr(dataset, "__len__") else None)  # type: ignore[arg-type]
+
+    @classmethod
+    def test(cls, cfg: Any, test_loaders: Sequence[Any], model: Any, evaluator: Any = None) -> dict[str, Any]:
+        """Each test set's results by its name; with one test set, its results alone."""
+        batch_size, results = cfg.train.test_micro_batch_size * dist.get_data_parallel_size(), {}
+        for name, loader in loaders.named(test_loaders).items():
+            results[name] = inference_on_dataset(
+                model,
+                loader,
+                batch_size,
+                cfg.train.evaluation.eval_iter,
+                cls.get_batch,
+                cfg.train.input_placement_device,
+                cls.build_evaluator(cfg) if evaluator is None else evaluator,
+            )
+            logger.info("Evaluation results for %s:", name)
+            print_csv_format(results[name])
+        return next(iter(results.values())) if len(results) == 1 else results

@@ -1,0 +1,54 @@
+"""Hand the trainer's batch sizes, seed and tokenizer to a config's lazy loaders."""
+
+import copy
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from libai.config import instantiate
+from libai.config.instantiate import resolve_target
+from libai.config.names import parameters
+from libai.config.nodes import is_call
+from libai.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+def _takes(node: Any, name: str) -> bool:
+    return is_call(node) and name in parameters(resolve_target(node["_target_"]))
+
+
+def build_loader(cfg: Any, node: Any, key: str, tokenizer: Any, training: bool) -> Any:
+    """Instantiate the loader at `key`, leaving the config as it was."""
+    if not is_call(node):
+        raise ConfigError(
+            f"{key} is missing, or not a LazyCall of a loader builder such as build_nlp_train_loader."
+        )
+    node, train = copy.deepcopy(node), cfg.train
+    datasets = node.get("dataset")
+    for dataset in datasets if isinstance(datasets, Sequence) else [datasets]:
+        if not isinstance(dataset, Mapping):
+            continue
+        if training and "seed" in dataset:
+            dataset["seed"] = train.seed
+        if tokenizer is not None and dataset.get("tokenizer") is None and _takes(dataset, "tokenizer"):
+            dataset["tokenizer"] = tokenizer
+    offered = dict(test_batch_size=train.test_micro_batch_size, seed=train.seed)
+    if training:
+        offered.update(
+            train_batch_size=train.train_micro_batch_size, global_batch_size=train.global_batch_size
+        )
+    given = {name: value for name, value in offered.items() if _takes(node, name)}
+    for name, value in given.items():
+        if node.get(name) not in (None, value):
+            logger.warning("%s.%s=%s gives way to the run's own value, %s.", key, name, node[name], value)
+    return instantiate(node, _recursive_=False, **given)
+
+
+def named(loaders: Sequence[Any]) -> dict[str, Any]:
+    """Loaders by their data set's class name, numbered where names repeat."""
+    names = [type(getattr(loader, "dataset", loader)).__name__ for loader in loaders]
+    return {
+        name if names.count(name) == 1 else f"{name}_{names[:index].count(name)}": loader
+        for index, (name, loader) in enumerate(zip(names, loaders, strict=True))
+    }

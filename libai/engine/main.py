@@ -1,0 +1,50 @@
+"""What `tools/train_net.py` and `libai train` do on each rank."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from libai.config import LazyConfig, default_argument_parser
+from libai.data.seeding import seed_generators
+from libai.engine.default import DefaultTrainer, build_checkpointer
+from libai.engine.plan import resolve_plan
+from libai.engine.startup import default_setup
+from libai.errors import ConfigError
+from libai.evaluation import flatten_results_dict
+from libai.utils import distributed as dist
+
+
+def main(args: Any = None) -> None:
+    args = args or default_argument_parser().parse_args()
+    cfg = LazyConfig.apply_overrides(LazyConfig.load(args.config_file), args.opts)
+    default_setup(cfg, args)
+    if args.eval_only:
+        evaluate(cfg, args.resume)
+    else:
+        DefaultTrainer(cfg).train()
+
+
+def evaluate(cfg: Any, resume: bool) -> None:
+    """Score saved weights on `dataloader.test`, and add the results to eval_metrics.json."""
+    seed_generators("data", cfg.train.seed)
+    test_loaders = DefaultTrainer.build_test_loader(cfg, DefaultTrainer.build_tokenizer(cfg))
+    if not test_loaders:
+        raise ConfigError("--eval-only needs a dataloader.test, and the config has none.")
+    seed_generators("model", cfg.train.seed)
+    model = DefaultTrainer.build_model(cfg)
+    checkpointer = build_checkpointer(cfg, model)
+    if resume and checkpointer.has_checkpoint() or cfg.train.load_weight:
+        checkpointer.resume_or_load(cfg.train.load_weight, resume=resume)
+    elif not cfg.train.evaluation.allow_initial_weights:
+        raise ConfigError(
+            "--eval-only has no weights to score. Set train.load_weight to a checkpoint, or pass --resume in a "
+            "folder that has one. To score the model as it is built, set train.evaluation.allow_initial_weights=True."
+        )
+    if resolve_plan(cfg).use_graph:
+        model = DefaultTrainer.build_graph(cfg, model, is_train=False)
+    results = flatten_results_dict(DefaultTrainer.test(cfg, test_loaders, model))
+    if dist.is_main_process():
+        row = {key: float(value) if math.isfinite(value) else None for key, value in results.items()}
+        with Path(cfg.train.output_dir, "eval_metrics.json").open("a", encoding="utf-8") as file:
+            print(json.dumps(row, sort_keys=True), file=file)

@@ -1,0 +1,58 @@
+"""Checks of a built model against the run's layout and the machine, before the first step."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from libai.errors import ModelError
+from libai.optim.update import trainable_parameters, update_sbp
+from libai.runtime import flow, nn
+from libai.utils import distributed as dist
+from libai.utils import shards
+from libai.utils.memory import require_memory
+
+logger = logging.getLogger(__name__)
+
+
+def check_model(model: nn.Module, accumulation_steps: int) -> None:
+    mesh = dist.get_dist_util()
+    logger.info(
+        "Model: %s, %s parameters", type(model).__name__, f"{sum(p.numel() for p in model.parameters()):,}"
+    )
+    placements = {p.placement for p in model.parameters()}
+    indices = [m.layer_idx for m in model.modules() if isinstance(getattr(m, "layer_idx", None), int)]
+    used = {mesh.get_layer_stage_id(index) for index in indices}
+    for stage in range(mesh.num_stages):
+        if stage not in used and dist.get_stage_placement(stage) not in placements:
+            raise ModelError(
+                f"Pipeline stage {stage} has no layers: train.dist.pipeline_num_layers is {len(mesh.layer_stages)}, "
+                f"but the model's highest layer_idx is {max(indices, default=0)}. Give the layers their layer_idx, "
+                "and set that key to their number."
+            )
+    batch_norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+    if mesh.data_parallel_size * accumulation_steps > 1 and any(
+        isinstance(m, batch_norms) for m in model.modules()
+    ):
+        logger.warning(
+            "Batch norm takes its statistics from a part of the batch, so this run depends on the layout."
+        )
+
+
+def check_training_memory(optimizer: Any) -> None:
+    """Refuse a model whose gradients and optimizer state will not fit beside it."""
+    momentum = any("momentum" in group and group["momentum"] for group in optimizer.param_groups)
+    slots = 2 if isinstance(optimizer, flow.optim.Adam | flow.optim.AdamW) else int(momentum)
+    parameters, ranks = trainable_parameters(optimizer), dist.ranks_on_this_host()
+
+    def size(sbp_of: Callable[[flow.Tensor], Any]) -> int:
+        return sum(
+            shards.count_held(p.shape, p.placement, sbp_of(p), rank) * p.element_size()
+            for p in parameters
+            for rank in ranks
+            if not p.is_cuda
+        )
+
+    needs = {"gradients": size(lambda p: p.sbp), "optimizer state": slots * size(update_sbp)}
+    dist.synchronize()  # or a faster rank's state would count as missing memory
+    require_memory(needs, "Training this model")
+    dist.synchronize()

@@ -1,0 +1,98 @@
+"""Hooks that the default trainer adds for itself: a text sample, a pipeline trace, and a clean stop."""
+
+import logging
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from libai.engine.hook_base import HookBase
+from libai.engine.hooks import PeriodicCheckpointer
+from libai.errors import ConfigError, Terminated
+from libai.inference import sample_tokens
+from libai.pipeline import write_chrome_trace
+from libai.pipeline.runner import Runner
+from libai.utils import distributed as dist
+
+logger = logging.getLogger(__name__)
+
+
+class TextSample(HookBase):
+    """Logs what the trained model writes after a prompt. `settings` is `train.sample`."""
+
+    def __init__(self, settings: Any, tokenizer: Any, context: int | None) -> None:
+        if tokenizer is None or context is None:
+            raise ConfigError("train.sample needs a `tokenization` section and model.cfg.max_seq_length.")
+        self._settings, self._tokenizer, self._context = settings, tokenizer, context
+        self._prompt = tokenizer.encode(settings.prompt)  # now, so that a bad prompt does not cost a run
+        if not self._prompt:
+            raise ConfigError("train.sample.prompt is empty. Give it at least one token.")
+
+    def after_train(self) -> None:
+        if self.trainer.iter == self.trainer.max_iter:
+            tokens = sample_tokens(
+                self.trainer.model,
+                self._prompt,
+                self._settings.tokens,
+                context=self._context,
+                temperature=self._settings.temperature,
+                vocab_size=len(self._tokenizer),
+                seed=self.trainer.cfg.train.seed,
+            )
+            text = self._tokenizer.decode(self._prompt + tokens)
+            # A model can write anything, and a terminal would obey its control characters.
+            logger.info(
+                "Sample:\n%s", "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
+            )
+
+
+class PipelineTrace(HookBase):
+    """Writes the pipeline's actions in one iteration as a Chrome trace."""
+
+    def __init__(self, runner: Runner, iteration: int, path: Path) -> None:
+        self._runner, self._iteration, self._path = runner, iteration, path
+
+    def before_train(self) -> None:
+        if self._iteration not in range(self.trainer.start_iter, self.trainer.max_iter):
+            logger.warning("No trace is written: this run has no iteration %s.", self._iteration)
+
+    def before_step(self) -> None:
+        if self.trainer.iter == self._iteration:
+            self._runner.spans = []
+
+    def after_step(self) -> None:
+        if self._runner.spans is not None:
+            spans, self._runner.spans = dist.all_gather_py_object(self._runner.spans), None
+            if dist.is_main_process():
+                first_of_each = spans[:: dist.get_world_size() // dist.get_pipeline_parallel_size()]
+                write_chrome_trace(self._path, [span for own in first_of_each for span in own])
+                logger.info("The pipeline's trace is in %s.", self._path)
+
+
+class SaveOnTerminate(HookBase):
+    """After SIGTERM to any rank, all save at the end of the update and stop."""
+
+    def __init__(self, saver: PeriodicCheckpointer, checkpointer: Any) -> None:
+        self._saver, self._checkpointer = saver, checkpointer
+        self._asked = threading.Event()
+        self._previous: Any = None
+
+    def before_train(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = signal.signal(signal.SIGTERM, lambda *_: self._asked.set())
+
+    def after_step(self) -> None:
+        asked = dist.all_gather_array(np.array([self._asked.is_set()], np.int64)).any()
+        if asked and self.trainer.iter + 1 < self.trainer.max_iter:
+            self._saver.save_now(self.trainer.iter)
+            self._checkpointer.wait()
+            dist.synchronize()
+            raise Terminated(
+                f"Stopped by SIGTERM and saved after iteration {self.trainer.iter}. Go on with --resume."
+            )
+
+    def after_train(self) -> None:
+        if self._previous is not None:
+            signal.signal(signal.SIGTERM, self._previous)

@@ -1,0 +1,17 @@
+"""Evaluators, and the loop that shows them every sample exactly once."""
+
+from libai.evaluation.base import DatasetEvaluator, DatasetEvaluators
+from libai.evaluation.cls_evaluator import ClsEvaluator
+from libai.evaluation.loop import inference_on_dataset
+from libai.evaluation.ppl_evaluator import PPLEvaluator
+from libai.evaluation.utils import flatten_results_dict, print_csv_format
+
+__all__ = [
+    "ClsEvaluator",
+    "DatasetEvaluator",
+    "DatasetEvaluators",
+    "PPLEvaluator",
+    "flatten_results_dict",
+    "inference_on_dataset",
+    "print_csv_format",
+]
