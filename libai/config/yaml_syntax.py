@@ -8,7 +8,7 @@ import yaml
 from libai.errors import ConfigError
 
 MAX_DEPTH = 32
-MAX_NODES = 50_000
+MAX_NODES = 20_000
 
 _TAG = "tag:yaml.org,2002:"
 # Tried before PyYAML's own rules, which read 1e-4 as text, 010 as 8, 1:30 as 90 and 2024-01-02 as a date.

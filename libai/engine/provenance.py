@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -24,13 +25,24 @@ def run_record(data_fingerprint: dict[str, str]) -> dict[str, Any]:
     checkout = Path(libai.__file__).parents[1]
     return {
         "version": VERSION,
-        "command": os.environ.get("LIBAI_COMMAND") or shlex.join(sys.argv),
+        "command": _without_secrets(os.environ.get("LIBAI_COMMAND") or shlex.join(sys.argv)),
         "working_folder": os.getcwd(),
         "packages": _package_versions(),
         # The user's project, or LiBai's own checkout when the run starts outside any repository.
         "git": _git_state(Path.cwd()) or (_git_state(checkout) if (checkout / ".git").exists() else None),
         "data": dict(data_fingerprint),
     }
+
+
+def _without_secrets(command: str) -> str:
+    """The command as typed, unless it has storage options or a password in a URL: those are masked."""
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        words = command.split()
+    masked = [re.sub(r"://[^/]*@", "://***@", word) for word in words]
+    masked = [f"{word.partition('=')[0]}=***" if "storage_options" in word else word for word in masked]
+    return command if masked == words else shlex.join(masked)
 
 
 def _package_versions() -> dict[str, str]:

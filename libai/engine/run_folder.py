@@ -23,8 +23,8 @@ _LOCK = ".lock"
 _PATIENCE_SECONDS = 2.0
 _STAGING = Path("previous", ".moving")
 _RUN_FILE = re.compile(
-    r"config\.yaml|run(\..+)?\.json|log\.txt.*|metrics\.json|events\.out\.tfevents\..*|last_checkpoint"
-    r"|trace([-_.\d].*)?\.json"
+    r"config(\.\d+)?\.yaml|run(\..+)?\.json|log\.txt.*|metrics\.json|events\.out\.tfevents\..*"
+    r"|last_checkpoint|trace([-_.\d].*)?\.json"
 )
 _CHECKPOINT = re.compile(r"model_(\d+|final|best)")
 _NAMED_CHECKPOINT = re.compile(r"model_.+|.+_(\d{7,}|final|best)")  # Saved under a name of the user's choice.

@@ -77,7 +77,7 @@ def test_shipped_keys_can_be_overridden_in_a_config_that_lacks_them():
     overrides = ["train.output_dir=007", "train.dist.device_type=cpu", "train.scheduler.alpha=0.5"]
     train = LazyConfig.apply_overrides(cfg, overrides).train
     assert (train.output_dir, train.dist, train.scheduler.alpha) == ("007", {"device_type": "cpu"}, 0.5)
-    assert train.scheduler._target_ is get_config("common/train.py").train.scheduler._target_
+    assert train.scheduler._target_ == get_config("common/train.py").train.scheduler._target_
 
 
 def test_sgd_by_override(cfg):

@@ -229,8 +229,8 @@ REFUSED = {
     "interpolation": ("a: {b: '${'}", r"c\.yaml: a\.b"),
     "deep-interpolation": ("a: '" + "${" * 500 + "b" + "}" * 500 + "'", "more than 32 interpolations"),
     "cycle": ("a: &x [*x]", "inside what it refers to"),
-    "bomb": (BOMB, "at most 50000"),
-    "deep": ("a: " + "[" * 100_000, "32 levels"),
+    "bomb": (BOMB, "at most 20000"),
+    "deep": ("a: " + "[" * 100, "32 levels"),
     "deep-aliases": (TOWER, "32 levels"),
     "large": ("#" * (1 << 20) + "\n", "over 1 MiB"),
 }

@@ -34,6 +34,15 @@ def test_record_round_trip(tmp_path, monkeypatch):
     assert again["command"] == "bash train.sh x" and differences(record, again) == []
 
 
+def test_credentials_are_not_recorded(monkeypatch):
+    secrets = (
+        "+train.checkpointer.storage_options.key=SECRET 'train.checkpointer={storage_options:{a: SECRET}}'"
+    )
+    monkeypatch.setenv("LIBAI_COMMAND", f"train.sh optim.lr=1 {secrets} out=s3://me:SECRET@bucket/run")
+    command = run_record({})["command"]
+    assert "SECRET" not in command and "optim.lr=1" in command and "bucket/run" in command
+
+
 def test_differences(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text("1")

@@ -13,7 +13,9 @@ from libai.errors import ConfigError
 
 RUN = [
     "config.yaml",
+    "config.1.yaml",
     "run.json",
+    "run.1.json",
     "log.txt",
     "log.txt.rank1",
     "metrics.json",
