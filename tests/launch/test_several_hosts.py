@@ -1,11 +1,13 @@
 import contextlib
 import socket
+import sys
 
 import pytest
 
 from tests.launch.watching import SCRIPT, Background, free_port, is_alive, wait_until
 from tests.namespaces import two_hosts
 from tests.ranks import launch_command
+from tests.runs import GPT, TRAIN_NET, column
 
 
 @pytest.fixture
@@ -64,6 +66,23 @@ def test_a_cause_reaches_the_other_host(start):
     runs = [start(number, "exception") for number in range(2)]
     assert_all_end(runs, 1, "ZeroDivisionError")
     assert "Rank 1 on host 1 failed" in runs[0].output
+
+
+def test_two_hosts_train_as_libai_train_does_on_one_rank(start, stack, tmp_path):
+    short = "train.train_iter=4"
+    command = [sys.executable, "-m", "libai.cli", "train", str(GPT), "1", short, "train.output_dir=one"]
+    words = ["--config-file", GPT, short, "train.output_dir=two"]
+    runs = [start(number, *words, script=TRAIN_NET, cwd=tmp_path) for number in range(2)]
+    for run in [*runs, stack.enter_context(Background(command, cwd=tmp_path))]:
+        assert run.finish() == 0, run.output
+    assert len(column(tmp_path / "one")) == 4
+    assert column(tmp_path / "two") == pytest.approx(column(tmp_path / "one"), abs=1e-4)
+
+
+def test_hosts_with_different_configs_are_refused(start, tmp_path):
+    words = ["--config-file", GPT, f"train.output_dir={tmp_path}"]
+    runs = [start(number, *words, f"train.seed={number}", script=TRAIN_NET) for number in range(2)]
+    assert_all_end(runs, 1, "train.seed is 0 and 1")
 
 
 def test_a_dead_host_ends_the_other(start):
