@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import psutil
 
 from libai.checkpoint import boxes
 from libai.checkpoint import manifest as manifests
@@ -23,6 +22,7 @@ from libai.checkpoint.store import Store
 from libai.checkpoint.writer import chunks_of
 from libai.errors import CheckpointError
 from libai.utils import distributed as dist
+from libai.utils.memory import available_memory
 
 _PATIENCE_SECONDS = 3600.0
 
@@ -50,7 +50,7 @@ class Snapshot:
         return copies
 
     def _allocate(self, size: int, on_host: int) -> None:
-        if on_host > (free := psutil.virtual_memory().available):
+        if on_host > (free := available_memory()):
             raise CheckpointError(
                 f"A background save needs {on_host / 2**30:.1f} GiB for its copy of the state, and "
                 f"{free / 2**30:.1f} GiB are free. Set `train.checkpointer.background=False`."

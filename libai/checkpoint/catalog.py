@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from libai.checkpoint import manifest as manifests
@@ -12,6 +13,7 @@ from libai.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 LAST = "last_checkpoint"
+_NUMBERED = re.compile(r"(.*)_(\d{7,})")
 RECEIPT = ".receipt"  # appended to a data file's name by a background save
 
 
@@ -20,11 +22,16 @@ def _is_ours(file: str) -> bool:
     return file == MANIFEST or bool(DATA_FILE.fullmatch(file.removesuffix(RECEIPT)))
 
 
+def _strays(files: Iterable[str], manifest: Manifest) -> list[str]:
+    return [file for file in files if _is_ours(file) and file != MANIFEST and file not in manifest.files]
+
+
 @dataclass
 class Record:
     sequence: int = 0
     resumable: bool = True
     damage: str | None = None
+    strays: Sequence[str] = ()  # left by a replacement that was cut off
 
 
 class Catalog:
@@ -36,16 +43,26 @@ class Catalog:
         self._bad_data: dict[tuple[str, int], str] = {}
 
     def scan(self) -> None:
-        self.records, self._cut_off = {}, set()
-        for name, size in self.store.list().items():
-            if size is None and name != "lost+found":
-                self._examine(name)
+        self.records = {}
+        self._cut_off = {name for name in self._folders() if self._examine(name)}
         if (last := self.last()) is not None and last not in self.records:
             damage = f"{self.store.show(LAST)} names {last!r:.80}, which is missing or has no {MANIFEST}."
             self.records[last] = Record(damage=damage)
             self._cut_off.discard(last)
 
-    def _examine(self, name: str) -> None:
+    def _refresh(self) -> None:
+        """Notice what a user or another Checkpointer has done since, without reading every manifest again."""
+        folders = self._folders()
+        self.records = {name: record for name, record in self.records.items() if name in folders}
+        for name in (folders - self.records.keys()) | (folders & {self.last()}):
+            if not self._examine(name):
+                self._cut_off.discard(name)
+
+    def _folders(self) -> set[str]:
+        return {name for name, size in self.store.list().items() if size is None} - {"lost+found"}
+
+    def _examine(self, name: str) -> bool:
+        """Record the folder if it is a checkpoint. True if it is a save that was cut off."""
         files = self.store.list(name)
         has_data = any(_is_ours(file) for file in files if file != MANIFEST)
         try:
@@ -53,13 +70,11 @@ class Catalog:
         except DamagedCheckpointError as error:
             if has_data:  # otherwise it is some other program's manifest.json
                 self.records[name] = Record(damage=str(error))
-            return
+            return False
         if found is not None:
-            self.records[name] = Record(
-                found.sequence, found.resumable, self._bad_data.get((name, found.sequence))
-            )
-        elif has_data:
-            self._cut_off.add(name)
+            damage = self._bad_data.get((name, found.sequence))
+            self.records[name] = Record(found.sequence, found.resumable, damage, _strays(files, found))
+        return found is None and (has_data or (not files and bool(_NUMBERED.fullmatch(name))))
 
     def last(self) -> str | None:
         text = self.store.read(LAST, 1024) or b""
@@ -79,6 +94,7 @@ class Catalog:
 
     def commit(self, name: str, manifest: Manifest) -> None:
         """Make the data files that `manifest` lists the checkpoint `name`, in place of any before it."""
+        self._refresh()
         listing = self.store.list(name)
         for file, size in manifest.files.items():
             if listing.get(file) != size:
@@ -87,9 +103,11 @@ class Catalog:
                     "checkpoint needs a folder that all ranks share."
                 )
         self._publish(name, manifest)
-        for file in listing.keys() - manifest.files.keys() - {MANIFEST}:
-            if _is_ours(file):
-                self.store.remove(f"{name}/{file}")
+        self.records[name].strays = _strays(listing, manifest)
+        for folder, record in self.records.items():
+            for file in record.strays:
+                self.store.remove(f"{folder}/{file}")
+            record.strays = ()
         if manifest.resumable:
             self._prune(name)
 
@@ -129,9 +147,9 @@ class Catalog:
         doomed = sorted(self._cut_off)
         for prefix, limit in self.limits.items():
             numbers = {
-                name: int(match[1])
+                name: int(match[2])
                 for name in self.records
-                if (match := re.fullmatch(rf"{re.escape(prefix)}_(\d{{7,}})", name))
+                if (match := _NUMBERED.fullmatch(name)) and match[1] == prefix
             }
             good = [name for name in self.newest_first() if name in numbers]
             doomed += good[limit:]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -162,13 +163,14 @@ class Checkpointer:
             logger.info("No checkpoint is named, so the model keeps its initial weights.")
             return {}
         self.wait()
-        own = protocol_of(self.save_dir) in (None, protocol_of(path))
+        started, own = time.monotonic(), protocol_of(self.save_dir) in (None, protocol_of(path))
         store = together(lambda: open_store(path, self._storage_options if own else None))
         extra = loading.load(store, self._objects(), checkpointables, self.allow_missing)
         weights_only = checkpointables is not None and len(checkpointables) == 0
         if "iteration" in extra and not weights_only:
             extra["iter"] = extra["iteration"] + 1
-        logger.info("Loaded %s %s.", "the weights of" if weights_only else "checkpoint", store.show())
+        what = "the weights of" if weights_only else "checkpoint"
+        logger.info("Loaded %s %s (%.2f s).", what, store.show(), time.monotonic() - started)
         return extra
 
     def resume_or_load(self, path: str | os.PathLike | None = "", *, resume: bool = True) -> dict[str, Any]:

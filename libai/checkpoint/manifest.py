@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from libai.checkpoint import boxes
+from libai.checkpoint import boxes, tree
 from libai.checkpoint.outcome import DamagedCheckpointError
 from libai.checkpoint.store import Store
 from libai.errors import CheckpointError
@@ -20,7 +20,6 @@ DATA_FILE = re.compile(r"(rank\d{5,}|consolidated)-[0-9a-f]{8}\.safetensors")
 MAX_MANIFEST_BYTES = 256 << 20
 MAX_CHUNK_BYTES = 1 << 30
 MAX_AXES = 8
-MAX_DEPTH = 64  # of a saved object's state
 
 # By their names in safetensors. NumPy has no bfloat16, so its bits travel as uint16.
 DTYPES = {
@@ -30,6 +29,7 @@ DTYPES = {
         U64="<u8", U32="<u4", U16="<u2", U8="u1", BOOL="?",
     ).items()
 }  # fmt: skip
+_ONLY_IN_NUMPY = ("I16", "U64", "U32", "U16")
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,29 @@ def _entry(key: str, raw: dict, files: dict[str, int]) -> Entry:
     return entry
 
 
+def _check_state(raw: dict, tensors: dict[str, Entry]) -> None:
+    """Walk the objects as loading will, so that loading meets no surprise."""
+    unused = dict(tensors)
+
+    def use(kind: str, key: str) -> None:
+        dtype = unused.pop(key).dtype  # once each, or a short manifest could claim any amount of memory
+        _require(kind == "array" or dtype not in _ONLY_IN_NUMPY, f"{key} is a tensor of dtype {dtype}")
+
+    _require(type(tree.decode(raw["extra"], use).get("iteration", 0)) is int, "its iteration is not a number")
+    _require(raw["objects"]["model"]["kind"] == "module", "its model is not a module")
+    for name, saved in raw["objects"].items():
+        if saved["kind"] == "module":
+            for key in set(saved["weights"].values()):
+                use("tensor", key)
+            continue
+        state = tree.decode(saved["state"], use)
+        if saved["kind"] == "optimizer":
+            parts = [state, *tree.decode(saved["slots"], use).values()]
+            _require(
+                saved["class"] and all(isinstance(p, dict) for p in parts), f"{name} is not an optimizer"
+            )
+
+
 def _parse(raw: dict, partial: bool) -> Manifest:
     files = raw["files"]
     for name in files:
@@ -135,9 +158,8 @@ def _parse(raw: dict, partial: bool) -> Manifest:
     # With the files' real sizes checked, this bounds what a manifest can make a reader allocate.
     claimed = sum(entry.bytes_in(chunk.box) for entry in tensors.values() for chunk in entry.chunks)
     _require(claimed <= total, f"its tensors claim {claimed} bytes, and its files hold {total}")
-    _require(
-        all(isinstance(saved["kind"], str) for saved in raw["objects"].values()), "an object has no kind"
-    )
+    if not partial:
+        _check_state(raw, tensors)
     checksum = raw.pop("xxh3")
     _require(checksum == xxhash.xxh3_64_hexdigest(_compact(raw)), "its checksum does not match")
     (sequence,) = _sizes([raw["sequence"]])

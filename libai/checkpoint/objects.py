@@ -158,7 +158,8 @@ class Restoration:
 
     def _add_slots(self, slots: dict, saved: dict, parameter: Any) -> None:
         for slot, node in saved.items():
-            if isinstance(slots.get(slot), flow.Tensor):  # a compiled graph may share it
+            is_tensor = isinstance(node, dict) and node.get("$") in ("tensor", "global")
+            if is_tensor and isinstance(slots.get(slot), flow.Tensor):  # a compiled graph may share it
                 if fault := misfit(node["value"], self._manifest.tensors[node["value"]], slots[slot]):
                     raise CheckpointError(f"{self._where} does not fit the optimizer: {fault}.")
                 self.targets.append((node["value"], slots[slot]))

@@ -261,13 +261,16 @@ class RemoteStore(Store):
         }
 
     def _read(self, name: str, limit: int) -> bytes:
-        size = min(limit, self.fs.size(self.path(name)))
+        path = self.path(name)
+        # A range that ends after the file does is an error on some stores.
         return (
-            self.fs.cat_file(self.path(name), 0, size) if size == limit else self.fs.cat_file(self.path(name))
+            self.fs.cat_file(path, start=0, end=limit)
+            if self.fs.size(path) > limit
+            else self.fs.cat_file(path)
         )
 
     def _read_into(self, name: str, offset: int, buffer: memoryview) -> int:
-        data = self.fs.cat_file(self.path(name), offset, offset + len(buffer))
+        data = self.fs.cat_file(self.path(name), start=offset, end=offset + len(buffer))
         buffer[: len(data)] = data
         return len(data)
 

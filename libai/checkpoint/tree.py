@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from libai.checkpoint.manifest import MAX_DEPTH
 from libai.errors import CheckpointError
 from libai.runtime import flow
+
+MAX_DEPTH = 64
 
 
 def encode(value: Any, path: str, tensors: dict[str, Any], depth: int = 0) -> Any:
