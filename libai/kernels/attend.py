@@ -1,11 +1,10 @@
 """Scaled dot-product attention."""
 
 import math
-from typing import Any
 
 from libai.kernels.basic import softmax
 from libai.kernels.masks import DropoutKey, dropout, mask_settings
-from libai.kernels.ops import arange, op, split_like, use_plugin, with_gradient
+from libai.kernels.ops import arange, op, split_like, use_plugin
 from libai.runtime import flow
 
 _MASKED_SCORE = -10000.0
@@ -83,25 +82,17 @@ def _from_plugin(
 ) -> flow.Tensor:
     names, gradients = ("query", "dquery") if len(inputs) == 1 else ("query key value", "dquery dkey dvalue")
     settings = dict(causal=causal, scale=scale)
-    extras = []
+    arguments = inputs
     if mask is not None:
         names += " mask"
-        extras.append(mask)
+        arguments += (mask,)
     if key is not None:
         names += " first_sample"
-        extras.append(key.first_sample)
+        arguments += (key.first_sample,)
         settings.update(mask_settings(p, key, inputs[0].shape[0]))
-    no_gradients = (None,) * len(extras)
-
-    def forward(ctx: Any, *tensors: flow.Tensor) -> flow.Tensor:
-        ctx.save_for_backward(*tensors)
-        return op("libai_attention", names, "out", **settings)(*tensors)[0]
-
-    def backward(ctx: Any, dout: flow.Tensor) -> tuple[flow.Tensor | None, ...]:
-        run = op("libai_attention_grad", names + " dout", gradients, **settings)
-        return run(*ctx.saved_tensors, dout) + no_gradients
-
-    return with_gradient("attention", forward, backward, *inputs, *extras)
+    (out,) = op("libai_attention", names, "out", **settings)(*arguments)
+    backward = op("libai_attention_grad", "dout " + names, gradients, **settings)
+    return backward.as_gradient(out, inputs, kept=arguments)
 
 
 def _from_stock_ops(

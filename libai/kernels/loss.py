@@ -1,8 +1,6 @@
 """Cross-entropy on logits that may be split on the vocabulary."""
 
-from typing import Any
-
-from libai.kernels.ops import op, split_like, use_plugin, with_gradient
+from libai.kernels.ops import op, split_like, use_plugin
 from libai.runtime import flow
 
 
@@ -18,11 +16,11 @@ def cross_entropy(logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
     if labels.dtype != flow.int64:
         labels = labels.to(flow.int64)
     if use_plugin(logits):
-        return with_gradient("cross_entropy", _forward, _backward, logits, labels)
+        return _from_plugin(logits, labels)
     return split_like(_from_stock_ops(logits, labels), logits, range(labels.ndim))
 
 
-def _forward(ctx: Any, logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
+def _from_plugin(logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
     # Each piece of the vocabulary fills its own slot, so only three numbers a token and piece are exchanged.
     slots = int(logits.placement.ranks.size) if logits.is_global else 1
     (summaries,) = op("libai_summarise_logits", "logits labels", "summaries", slots=slots)(logits, labels)
@@ -30,13 +28,8 @@ def _forward(ctx: Any, logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
         summaries = split_like(summaries, summaries, range(labels.ndim))
     finish = op("libai_cross_entropy", "summaries labels", "loss normalisers", classes=logits.shape[-1])
     loss, normalisers = finish(summaries, labels)
-    ctx.save_for_backward(logits, labels, normalisers)
-    return loss
-
-
-def _backward(ctx: Any, dloss: flow.Tensor) -> tuple[flow.Tensor, None]:
-    run = op("libai_cross_entropy_grad", "logits labels normalisers dloss", "dlogits")
-    return run(*ctx.saved_tensors, dloss)[0], None
+    backward = op("libai_cross_entropy_grad", "dloss logits labels normalisers", "dlogits")
+    return backward.as_gradient(loss, (logits,), kept=(logits, labels, normalisers))
 
 
 def _from_stock_ops(logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:

@@ -4,9 +4,9 @@ The hash works on 31-bit words with multiplication, addition and division only, 
 no bitwise ops and the fallback must draw the very mask that csrc/dropout.cpp draws.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from libai.kernels.ops import arange, op, split_like, use_plugin, with_gradient
+from libai.kernels.ops import arange, op, split_like, use_plugin
 from libai.runtime import flow
 
 _WORD = 2**31
@@ -33,15 +33,7 @@ def dropout(x: flow.Tensor, p: float, key: DropoutKey) -> flow.Tensor:
         kept = split_like(_draw(x, key) >= settings["threshold"], x, range(x.ndim))
         return x * (kept.to(x.dtype) * settings["gain"])
     run = op("libai_dropout", "x first_sample", "y", **settings)
-
-    def forward(ctx: Any, x: flow.Tensor, first_sample: flow.Tensor) -> flow.Tensor:
-        ctx.save_for_backward(first_sample)
-        return run(x, first_sample)[0]
-
-    def backward(ctx: Any, dy: flow.Tensor) -> tuple[flow.Tensor, None]:
-        return run(dy, *ctx.saved_tensors)[0], None
-
-    return with_gradient("dropout", forward, backward, x, key.first_sample)
+    return run.as_gradient(run(x, key.first_sample)[0], (x,), kept=(key.first_sample,))
 
 
 def mask_settings(p: float, key: DropoutKey, batch: int) -> dict[str, float]:

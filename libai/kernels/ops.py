@@ -1,12 +1,11 @@
 """What the kernels' Python faces share."""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from libai.runtime import flow, plugin
 
-Op = Callable[..., tuple[flow.Tensor, ...]]
+Tensors = tuple[flow.Tensor, ...]
 
 _ATTRIBUTE_FIELDS = {bool: "at_bool", int: "at_int64", float: "at_double"}
 
@@ -19,37 +18,37 @@ def use_plugin(x: flow.Tensor) -> bool:
     return plugin is not None and x.dtype == flow.float32 and not on_cuda(x)
 
 
-@functools.lru_cache(maxsize=4096)
-def op(name: str, inputs: str, outputs: str, **attributes: float) -> Op:
-    """The op `name` as a function of its inputs. `inputs` and `outputs` are names, between spaces."""
-    assert plugin is not None
-    builder = flow._oneflow_internal.one.OpBuilder(name, flow._oneflow_internal.UniqueStr(name))
-    for argument in inputs.split():
-        builder.input(argument, 1)
-    for argument in outputs.split():
-        builder.output(argument, 1)
-    for attribute, value in attributes.items():
-        builder.attr(attribute, f"{_ATTRIBUTE_FIELDS[type(value)]}: {value}")
-    built, dispatch, output_count = builder.build(), plugin.libai_dispatch, len(outputs.split())
+class Op:
+    """An op of the plug-in, with its attributes fixed. `inputs` and `outputs` are names, between spaces."""
 
-    def run(*tensors: flow.Tensor) -> tuple[flow.Tensor, ...]:
-        for tensor in tensors:
-            if not isinstance(tensor, flow.Tensor):  # the plug-in would read it as one all the same
-                raise TypeError(f"{name} takes tensors, not {type(tensor).__name__}")
-        return dispatch(built, tensors, output_count)
+    def __init__(self, name: str, inputs: str, outputs: str, **attributes: float) -> None:
+        assert plugin is not None
+        builder = flow._oneflow_internal.one.OpBuilder(name, flow._oneflow_internal.UniqueStr(name))
+        for argument in inputs.split():
+            builder.input(argument, 1)
+        for argument in outputs.split():
+            builder.output(argument, 1)
+        for attribute, value in attributes.items():
+            builder.attr(attribute, f"{_ATTRIBUTE_FIELDS[type(value)]}: {value}")
+        self._plugin, self._built, self._output_count = plugin, builder.build(), len(outputs.split())
 
-    return run
+    def __call__(self, *inputs: flow.Tensor) -> Tensors:
+        return self._plugin.libai_run(self._built, _checked(inputs), self._output_count)
+
+    def as_gradient(self, output: flow.Tensor, inputs: Tensors, kept: Tensors) -> flow.Tensor:
+        """Returns `output`, whose backward pass is now `gradients of inputs = self(its gradient, *kept)`."""
+        tensors = _checked((output,)), _checked(inputs), _checked(kept)
+        return self._plugin.libai_set_gradient(self._built, *tensors)[0]
 
 
-def with_gradient(
-    name: str, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: flow.Tensor
-) -> flow.Tensor:
-    """Run `forward(ctx, *inputs)` as an `autograd.Function` would, without making a class.
+op = functools.lru_cache(maxsize=4096)(Op)
 
-    Reading an attribute of `ctx` corrupts its reference count, so the two functions keep tensors with
-    `save_for_backward` and all else in their closures.
-    """
-    return flow.autograd.Function.__base__.apply(name, forward, backward, *inputs)
+
+def _checked(tensors: Tensors) -> Tensors:
+    for tensor in tensors:
+        if not isinstance(tensor, flow.Tensor):  # the plug-in would read it as one all the same
+            raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    return tensors
 
 
 def split_like(x: flow.Tensor, like: flow.Tensor, axes: Iterable[int]) -> flow.Tensor:

@@ -3,7 +3,6 @@
 import ctypes
 import importlib.util
 import os
-import re
 import struct
 from pathlib import Path
 
@@ -43,7 +42,9 @@ def _slot(symbol: bytes) -> int:
         entry += 16
     # A name may be stored as the tail of a longer one, so any match can be the one in use.
     names = ctypes.string_at(dynamic[_DT_STRTAB], dynamic[_DT_STRSZ])
-    starts = {match.start() for match in re.finditer(re.escape(symbol + b"\0"), names)}
+    starts, start = set(), -1
+    while (start := names.find(symbol + b"\0", start + 1)) >= 0:
+        starts.add(start)
     symbols = ctypes.cast(dynamic[_DT_SYMTAB], ctypes.POINTER(ctypes.c_uint32))
     relocations = ctypes.string_at(dynamic[_DT_JMPREL], dynamic[_DT_PLTRELSZ])
     for offset, info, _ in struct.iter_unpack("QQq", relocations):

@@ -88,8 +88,9 @@ def _load_plugin() -> tuple[ctypes.PyDLL | None, str]:
 def _register(library: ctypes.PyDLL, blas: ctypes.PyDLL, threads: int) -> None:
     blas.scipy_openblas_set_num_threads(1)  # the plug-in shares out products on its own threads
     library.libai_register(threads, blas.scipy_cblas_sgemm)
-    library.libai_dispatch.argtypes = (ctypes.py_object, ctypes.py_object, ctypes.c_int)
-    library.libai_dispatch.restype = ctypes.py_object
+    library.libai_run.argtypes = (ctypes.py_object, ctypes.py_object, ctypes.c_int)
+    library.libai_set_gradient.argtypes = (ctypes.py_object,) * 4
+    library.libai_run.restype = library.libai_set_gradient.restype = ctypes.py_object
     rebind(b"cblas_sgemm", _address(library.libai_sgemm))
     rebind(b"sched_yield", _address(library.libai_nap))
     # A graph deals its ops out to one thread per core of the host, whatever the affinity mask, and each

@@ -40,7 +40,8 @@ def test_splits_on_two_ranks():
 
 
 def test_fallback_on_two_ranks():
-    output = run_ranks(2, SPLIT_RANKS, "model", env={"LIBAI_KERNELS": "stock"}).stdout
+    cases = "--cases", "bias_gelu", "attention", "cross_entropy"
+    output = run_ranks(2, SPLIT_RANKS, "model", *cases, env={"LIBAI_KERNELS": "stock"}).stdout
     assert "splits agree. CPU kernels: stock ops" in output
 
 

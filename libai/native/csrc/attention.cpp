@@ -16,8 +16,10 @@ struct Matrix {
 };
 
 // c = alpha a b + beta c, where c is m x n and k is summed over.
-void Multiply(Index m, Index n, Index k, float alpha, Matrix a, Matrix b, float beta, float* c, Index stride) {
-  serial_sgemm(kRowMajor, a.layout, b.layout, m, n, k, alpha, a.data, a.stride, b.data, b.stride, beta, c, stride);
+void Multiply(Index m, Index n, Index k, float alpha, Matrix a, Matrix b, float beta, float* c,
+              Index stride) {
+  serial_sgemm(kRowMajor, a.layout, b.layout, m, n, k, alpha, a.data, a.stride, b.data, b.stride, beta, c,
+               stride);
 }
 
 float* Scratch(Index floats) {
@@ -48,8 +50,8 @@ struct Tile {
 
   void FillMasked(Index row, float value, float* line) const {
     if (!a.optional_mask) return;
-    const auto* __restrict attend = reinterpret_cast<const uint8_t*>(a.optional_mask)
-                                    + sample * a.mask_batch_stride + (first + row) * a.mask_query_stride;
+    const auto* __restrict attend = reinterpret_cast<const uint8_t*>(a.optional_mask) +
+                                    sample * a.mask_batch_stride + (first + row) * a.mask_query_stride;
     for (Index j = 0, n = Visible(row); j < n; ++j) line[j] = attend[j] ? line[j] : value;
   }
 
@@ -112,9 +114,10 @@ void Backward(const Tile& t, const float* dout, float beta, float* dq, float* dk
 
 void Attend(const Attention& a, float* out) {
   const Index heads = a.shard.size[2], rows = TileRows(a), tiles = (a.shard.size[1] + rows - 1) / rows;
-  ForRows(a.shard.size[0] * heads * tiles, std::min(rows, a.shard.size[1]) * a.keys * a.width, [&](Index task) {
-    Forward(Tile{a, task / tiles / heads, task / tiles % heads, task % tiles * rows}, out);
-  });
+  ForRows(a.shard.size[0] * heads * tiles, std::min(rows, a.shard.size[1]) * a.keys * a.width,
+          [&](Index task) {
+            Forward(Tile{a, task / tiles / heads, task / tiles % heads, task % tiles * rows}, out);
+          });
 }
 
 void AttendGrad(const Attention& a, const float* dout, float* dq, float* dk, float* dv) {

@@ -26,7 +26,8 @@ LIBAI_INLINE void Scramble(uint32_t& a, uint32_t& b) {
 
 // Calls `body(step, factors)` along one line.
 template<typename Body>
-LIBAI_INLINE void AlongFactors(const DropoutKey& key, Index lines, Index line, Index first, Index n, Body body) {
+LIBAI_INLINE void AlongFactors(const DropoutKey& key, Index lines, Index line, Index first, Index n,
+                               Body body) {
   const Index lines_per_sample = std::max<Index>(1, lines / key.rows);
   const uint64_t sample = key.first_sample + line / lines_per_sample;
   uint32_t a = (sample + kOdd) & kWordMask, b = ((sample >> 31) * kOdd + key.stream) & kWordMask;
@@ -63,9 +64,8 @@ void Dropout(const DropoutKey& key, const Shard& shard, const float* x, float* y
       rest /= shard.size[axis];
       stride *= shard.whole[axis];
     }
-    AlongFactors(key, lines, line, shard.begin[last], n, [in = x + row * n, out = y + row * n](auto i, Floats f) {
-      i.Store(out, i.Load(in) * f);
-    });
+    AlongFactors(key, lines, line, shard.begin[last], n,
+                 [in = x + row * n, out = y + row * n](auto i, Floats f) { i.Store(out, i.Load(in) * f); });
   });
 }
 

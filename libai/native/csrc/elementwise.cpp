@@ -18,7 +18,8 @@ LIBAI_INLINE Normal NormalAt(Floats x) {
   const Floats density = Exp(x * x * -0.5f) * 0.398942280f;
   const Floats t = 1 / (Max(x, -x) * 0.2316419f + 1);
   Floats series = t * 1.330274429f - 1.821255978f;
-  for (const float coefficient : {1.781477937f, -0.356563782f, 0.319381530f}) series = series * t + coefficient;
+  for (const float coefficient : {1.781477937f, -0.356563782f, 0.319381530f})
+    series = series * t + coefficient;
   const Floats tail = density * series * t;
   return {density, x < 0 ? tail : 1 - tail};
 }
@@ -42,7 +43,8 @@ LIBAI_INLINE Floats Regularised(const Update& update, Floats gradient, Floats we
 void Add(Index n, const std::vector<const float*>& terms, float* y) {
   const float* const* x = terms.data();
   const size_t count = terms.size();
-  if (count == 2) return ForElements(n, [a = x[0], b = x[1], y](auto i) { i.Store(y, i.Load(a) + i.Load(b)); });
+  if (count == 2)
+    return ForElements(n, [a = x[0], b = x[1], y](auto i) { i.Store(y, i.Load(a) + i.Load(b)); });
   ForElements(n, [=](auto i) {
     Floats total = i.Load(x[0]);
     for (size_t t = 1; t < count; ++t) total += i.Load(x[t]);
@@ -64,9 +66,8 @@ void BiasAdd(Index outer, Index n, Index inner, const float* x, const float* bia
 }
 
 void Gelu(Index rows, Index n, const float* x, const float* bias, float* y) {
-  ForBiased(rows, n, x, bias, [=](auto i, Index offset, Floats v) {
-    i.Store(y + offset, v * NormalAt(v).cumulative);
-  });
+  ForBiased(rows, n, x, bias,
+            [=](auto i, Index offset, Floats v) { i.Store(y + offset, v * NormalAt(v).cumulative); });
 }
 
 void GeluGrad(Index rows, Index n, const float* x, const float* bias, const float* dy, float* dx) {
@@ -95,7 +96,8 @@ void Adam(Index n, Update update, Moments m, const float* gradient, float* weigh
       square = Max(i.Load(m.optional_max_square), square);
       i.Store(m.optional_max_square, square);
     }
-    i.Store(weight, w - (mean / (Sqrt(square) * unbias + m.epsilon) * step + w * (update.rate * update.decay)));
+    i.Store(weight,
+            w - (mean / (Sqrt(square) * unbias + m.epsilon) * step + w * (update.rate * update.decay)));
   });
 }
 

@@ -10,7 +10,7 @@ using Status = of::Maybe<void>;
 inline user_op::OpRegistry NewOp(const char* name) {
   user_op::OpRegistry op = user_op::UserOpRegistryMgr::Get().CheckAndGetOpRegistry(name);
   op.NoGrad().SetDataTypeInferFn([](user_op::InferContext* c) {
-    for (const auto& output : c->outputs()) c->SetOutputDType(output.first, output.second, of::DataType::kFloat);
+    for (const auto& output : c->outputs()) c->SetOutputDType(output.first, 0, of::DataType::kFloat);
     return Status::Ok();
   });
   return op;
@@ -99,12 +99,13 @@ inline Attention AttentionOf(const Call& c, const DropoutKey& dropout) {
 }
 
 inline void RegisterAttention() {
-  Define(NewAttentionOp("libai_attention").Output("out").SetLogicalTensorDescInferFn([](user_op::InferContext* c) {
-    of::Shape shape = c->InputShape("query", 0);
-    if (!c->has_input("key", 0)) shape.Set(3, shape.At(3) / 3);
-    c->SetOutputShape("out", 0, shape);
-    return Status::Ok();
-  }));
+  Define(NewAttentionOp("libai_attention").Output("out")
+      .SetLogicalTensorDescInferFn([](user_op::InferContext* c) {
+        of::Shape shape = c->InputShape("query", 0);
+        if (!c->has_input("key", 0)) shape.Set(3, shape.At(3) / 3);
+        c->SetOutputShape("out", 0, shape);
+        return Status::Ok();
+      }));
   Register({"libai_attention", "query", [](const Call& c) {
     Attend(AttentionOf(c, DropoutKeyOf(c)), c.Data("out"));
   }, /*sharded=*/true});
@@ -133,7 +134,9 @@ inline Status OfferTokenSplits(user_op::SbpContext* c) {
 
 inline void RegisterCrossEntropy() {
   constexpr Index kSummaryFloats = sizeof(LogitSummary) / sizeof(float);
-  Define(NewOp("libai_summarise_logits").Input("logits").Input("labels").Output("summaries").Attr<int64_t>("slots")
+  constexpr Index kNormaliserFloats = sizeof(Normaliser) / sizeof(float);
+  Define(NewOp("libai_summarise_logits").Input("logits").Input("labels").Output("summaries")
+      .Attr<int64_t>("slots")
       .SetLogicalTensorDescInferFn([](user_op::InferContext* c) {
         const Index floats = c->Attr<int64_t>("slots") * kSummaryFloats;
         c->SetOutputShape("summaries", 0, WithAxis(c->InputShape("labels", 0), floats));
@@ -153,7 +156,7 @@ inline void RegisterCrossEntropy() {
       .Attr<int64_t>("classes").SetGetSbpFn(OfferTokenSplits)
       .SetLogicalTensorDescInferFn([](user_op::InferContext* c) {
         c->SetOutputShape("loss", 0, c->InputShape("labels", 0));
-        c->SetOutputShape("normalisers", 0, WithAxis(c->InputShape("labels", 0), sizeof(Normaliser) / sizeof(float)));
+        c->SetOutputShape("normalisers", 0, WithAxis(c->InputShape("labels", 0), kNormaliserFloats));
         return Status::Ok();
       }));
   Register({"libai_cross_entropy", "summaries", [](const Call& c) {

@@ -28,6 +28,21 @@ class OpInterpUtil {
  public:
   static Maybe<void> Dispatch(const OpExpr& op, const TensorTuple& inputs, TensorTuple* outputs);
 };
+class AutoGradCaptureState {
+ public:
+  virtual ~AutoGradCaptureState();
+  size_t SaveTensorForBackward(const std::shared_ptr<Tensor>& tensor);
+  std::vector<bool> input_requires_grad;
+  TensorTuple saved_tensors;  // more members follow
+};
+class FunctionAutoGradCaptureState : public AutoGradCaptureState {};
+class AutogradFunctionBase {
+ public:
+  using Pass = std::function<std::shared_ptr<TensorTuple>(
+      const std::shared_ptr<FunctionAutoGradCaptureState>&, const TensorTuple&)>;
+  static Maybe<TensorTuple> Apply(const std::string& name, const Pass& forward, const Pass& backward,
+                                  const TensorTuple& inputs);
+};
 void* PyTensor_New(const std::shared_ptr<Tensor>& tensor);
 }  // namespace one
 }  // namespace oneflow
@@ -35,10 +50,43 @@ void* PyTensor_New(const std::shared_ptr<Tensor>& tensor);
 namespace libai {
 namespace {
 
-// What a Python object holds right after its reference count and type.
-template<typename T>
-T& Payload(PyObject* object) {
-  return *reinterpret_cast<T*>(reinterpret_cast<char*>(object) + 2 * sizeof(void*));
+using of::one::TensorTuple;
+
+// A tensor's pointer is the third word of its Python object, after the reference count and the type.
+TensorTuple TensorsIn(PyObject* tuple) {
+  TensorTuple tensors(PyTuple_Size(tuple));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    void** words = reinterpret_cast<void**>(PyTuple_GetItem(tuple, i));
+    tensors[i] = *reinterpret_cast<std::shared_ptr<of::one::Tensor>*>(words + 2);
+  }
+  return tensors;
+}
+
+// pybind11 keeps a bare pointer in the third word, and the owning one after it.
+const std::shared_ptr<of::one::OpExpr>& OpIn(PyObject* op) {
+  return *reinterpret_cast<std::shared_ptr<of::one::OpExpr>*>(reinterpret_cast<void**>(op) + 3);
+}
+
+std::shared_ptr<TensorTuple> Run(const of::one::OpExpr& op, const TensorTuple& inputs, size_t output_count) {
+  auto outputs = std::make_shared<TensorTuple>(output_count);
+  of::one::OpInterpUtil::Dispatch(op, inputs, outputs.get()).GetOrThrow();
+  return outputs;
+}
+
+// The tensors that `compute` returns as a tuple, or its exception as a RuntimeError.
+template<typename Compute>
+PyObject* ToPython(Compute compute) {
+  try {
+    const std::shared_ptr<TensorTuple> tensors = compute();
+    PyObject* tuple = PyTuple_New(tensors->size());
+    for (size_t i = 0; tuple && i < tensors->size(); ++i) {
+      PyTuple_SetItem(tuple, i, static_cast<PyObject*>(of::one::PyTensor_New(tensors->at(i))));
+    }
+    return tuple;
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+    return nullptr;
+  }
 }
 
 }  // namespace
@@ -61,28 +109,32 @@ void libai_register(int threads, Sgemm* serial_sgemm) {
 }
 
 // Runs a built op on a tuple of tensors, for which OneFlow's Python API has no general function.
-PyObject* libai_dispatch(PyObject* op, PyObject* tensors, int output_count) {
-  of::one::TensorTuple inputs(PyTuple_Size(tensors)), outputs(output_count);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    inputs[i] = Payload<std::shared_ptr<of::one::Tensor>>(PyTuple_GetItem(tensors, i));
-  }
-  try {
-    of::one::OpInterpUtil::Dispatch(*Payload<of::one::OpExpr*>(op), inputs, &outputs).GetOrThrow();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-    return nullptr;
-  }
-  PyObject* results = PyTuple_New(output_count);
-  for (int i = 0; results && i < output_count; ++i) {
-    PyTuple_SetItem(results, i, static_cast<PyObject*>(of::one::PyTensor_New(outputs[i])));
-  }
-  return results;
+PyObject* libai_run(PyObject* op, PyObject* inputs, int output_count) {
+  return ToPython([=] { return Run(*OpIn(op), TensorsIn(inputs), output_count); });
+}
+
+// Tells autograd that the gradients of `inputs` are `gradient_op(gradient of output, *kept)`.
+// autograd.Function could do it, but it leaks a little on every call and takes several times as long.
+PyObject* libai_set_gradient(PyObject* gradient_op, PyObject* output, PyObject* inputs, PyObject* kept) {
+  const auto forward = [=](const auto& state, const TensorTuple&) {
+    for (const auto& tensor : TensorsIn(kept)) state->SaveTensorForBackward(tensor);
+    return std::make_shared<TensorTuple>(TensorsIn(output));
+  };
+  const auto backward = [op = OpIn(gradient_op), count = PyTuple_Size(inputs)](const auto& state,
+                                                                               TensorTuple arguments) {
+    for (const auto& tensor : state->saved_tensors) arguments.push_back(tensor);
+    return Run(*op, arguments, count);
+  };
+  return ToPython([&] {
+    return of::one::AutogradFunctionBase::Apply("libai_kernel", forward, backward, TensorsIn(inputs))
+        .GetPtrOrThrow();
+  });
 }
 
 // Replacements for functions that liboneflow calls.
 
-void libai_sgemm(int order, int trans_a, int trans_b, int m, int n, int k, float alpha, const float* a, int lda,
-                 const float* b, int ldb, float beta, float* c, int ldc) {
+void libai_sgemm(int order, int trans_a, int trans_b, int m, int n, int k, float alpha, const float* a,
+                 int lda, const float* b, int ldb, float beta, float* c, int ldc) {
   ThreadedSgemm(order, trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
 }
 

@@ -25,9 +25,8 @@ double SerialSum(Index begin, Index end, const float* x, Term term) {
 template<typename Term>
 double ThreadedSum(Index n, const float* x, Term term) {
   std::vector<double> parts(n / kBlockElements + 1);
-  ForBlocks(n, kBlockElements, [&](Index begin, Index end) {
-    parts[begin / kBlockElements] = SerialSum(begin, end, x, term);
-  });
+  ForBlocks(n, kBlockElements,
+            [&](Index begin, Index end) { parts[begin / kBlockElements] = SerialSum(begin, end, x, term); });
   return std::accumulate(parts.begin(), parts.end(), 0.0);
 }
 

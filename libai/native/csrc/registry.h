@@ -65,10 +65,12 @@ class ShardedKernel final : public Kernel {
  public:
   using Kernel::Kernel;
   // OneFlow's own slice views abort on an empty shard, so its balanced split is repeated here.
-  std::shared_ptr<user_op::OpKernelCache> InitOpKernelCache(user_op::KernelCacheContext* context) const override {
+  std::shared_ptr<user_op::OpKernelCache> InitOpKernelCache(
+      user_op::KernelCacheContext* context) const override {
     const bool split = context->parallel_ctx().parallel_num() > 1;
     const of::Shape& shape = (split ? context->LogicalTensorDesc4ArgNameAndIndex(spec_.float_input, 0)
-                                    : context->TensorDesc4ArgNameAndIndex(spec_.float_input, 0))->shape();
+                                    : context->TensorDesc4ArgNameAndIndex(spec_.float_input, 0))
+                                 ->shape();
     auto cache = std::make_shared<ShardCache>();
     Shard& shard = cache->shard;
     shard.size = shard.whole = Dims(shape.begin(), shape.end());
@@ -95,8 +97,8 @@ inline void Register(KernelSpec spec) {
   auto& manager = user_op::UserOpRegistryMgr::Get();
   user_op::OpKernelRegistry entry = manager.CheckAndGetOpKernelRegistry(spec.op);
   entry.SetPriority(user_op::kKernelPriorityOptimized);
-  entry.SetIsMatchedHob((user_op::HobDeviceType() == of::DeviceType::kCPU)
-                        && (user_op::HobDataType(spec.float_input, 0) == of::DataType::kFloat));
+  entry.SetIsMatchedHob((user_op::HobDeviceType() == of::DeviceType::kCPU) &&
+                        (user_op::HobDataType(spec.float_input, 0) == of::DataType::kFloat));
   entry.SetCreateFn([spec]() -> const user_op::OpKernel* {
     return spec.sharded ? user_op::NewOpKernel<ShardedKernel>(spec) : user_op::NewOpKernel<Kernel>(spec);
   });

@@ -116,7 +116,8 @@ LIBAI_INLINE Floats Exp(Floats x) {
   const Floats shifted = x * float(M_LOG2E) + kRounder, k = shifted - kRounder;
   const Floats r = x - k * kLn2High - k * kLn2Low;
   Floats series = r * (1.f / 5040) + 1.f / 720;
-  for (const float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + coefficient;
+  for (const float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = series * r + coefficient;
   const Floats power = Floats((Words(shifted) + 127) << 23);
   return x < -87.3f ? Floats{} : series * power;
 }
@@ -124,10 +125,10 @@ LIBAI_INLINE Floats Exp(Floats x) {
 LIBAI_INLINE void SoftmaxRow(Index n, const float* x, float* y) {
   const float most = MaxOf(n, x);
   const float inverse = 1 / SumAlong(n, [=](auto i) {
-    const Floats e = Exp(i.Load(x) - most);
-    i.Store(y, e);
-    return e;
-  });
+                          const Floats e = Exp(i.Load(x) - most);
+                          i.Store(y, e);
+                          return e;
+                        });
   Along(0, n, [=](auto i) { i.Store(y, i.Load(y) * inverse); });
 }
 

@@ -21,8 +21,8 @@ inline void RegisterLayerNorm() {
               c.Data("mean"), c.Data("inv_variance"));
   }});
   Register({"layer_norm_grad", "x", [](const Call& c) {
-    LayerNormGrad(NormInputOf(c, c.Attr<int64_t>("begin_norm_axis")), c.Data("gamma"), c.Data("_add_to_output"),
-                  c.Data("dx"));
+    LayerNormGrad(NormInputOf(c, c.Attr<int64_t>("begin_norm_axis")), c.Data("gamma"),
+                  c.Data("_add_to_output"), c.Data("dx"));
   }});
   Register({"layer_norm_param_grad", "x", [](const Call& c) {
     LayerNormParamGrad(NormInputOf(c, c.Attr<int64_t>("begin_params_axis")), c.Data("gamma_diff"),
@@ -39,14 +39,17 @@ inline void BiasAddAlongAxis(const Call& c, float* out) {
 inline bool BiasIsOnLastAxis(const Call& c) { return c.Attr<int32_t>("axis") == c.Shape("a").NumAxes() - 1; }
 
 inline void RegisterActivations() {
-  Register({"gelu", "in", [](const Call& c) { Gelu(1, c.Count("in"), c.Data("in"), nullptr, c.Data("out")); }});
+  Register({"gelu", "in", [](const Call& c) {
+    Gelu(1, c.Count("in"), c.Data("in"), nullptr, c.Data("out"));
+  }});
   Register({"gelu_grad", "x", [](const Call& c) {
     GeluGrad(1, c.Count("x"), c.Data("x"), nullptr, c.Data("dy"), c.Data("dx"));
   }});
   Register({"fused_bias_add_gelu", "a", [](const Call& c) {
-    if (BiasIsOnLastAxis(c)) return Gelu(c.Rows("a"), c.Columns("a"), c.Data("a"), c.Data("b"), c.Data("out"));
-    BiasAddAlongAxis(c, c.Data("out"));
-    Gelu(1, c.Count("a"), c.Data("out"), nullptr, c.Data("out"));
+    float* out = c.Data("out");
+    if (BiasIsOnLastAxis(c)) return Gelu(c.Rows("a"), c.Columns("a"), c.Data("a"), c.Data("b"), out);
+    BiasAddAlongAxis(c, out);
+    Gelu(1, c.Count("a"), out, nullptr, out);
   }});
   Register({"fused_bias_add_gelu_grad", "a", [](const Call& c) {
     float *dy = c.Data("dy"), *dx = c.Data("dx");
@@ -87,16 +90,22 @@ inline void SumOverAxes(const Call& c, const char* in, const char* out) {
 
 inline void SumPowersOfInputs(const Call& c, float power) {
   double total = 0;
-  for (size_t t = 0; t < c.context->inputs().size(); ++t) total += SumOfPowers(c.Count("x", t), power, c.Data("x", t));
+  for (size_t t = 0; t < c.context->inputs().size(); ++t) {
+    total += SumOfPowers(c.Count("x", t), power, c.Data("x", t));
+  }
   *c.Data("y") = total;
 }
 
 inline void RegisterSums() {
-  Register({"reduce_sum", "input_tensor", [](const Call& c) { SumOverAxes(c, "input_tensor", "output_tensor"); }});
+  Register({"reduce_sum", "input_tensor", [](const Call& c) {
+    SumOverAxes(c, "input_tensor", "output_tensor");
+  }});
   Register({"reduce_sum_like", "x", [](const Call& c) { SumOverAxes(c, "x", "y"); }});
   Register({"square_sum", "x", [](const Call& c) { SumPowersOfInputs(c, 2); }});
   Register({"multi_square_sum", "x", [](const Call& c) { SumPowersOfInputs(c, 2); }});
-  Register({"multi_reduce_sum_pow_abs", "x", [](const Call& c) { SumPowersOfInputs(c, c.Attr<float>("p")); }});
+  Register({"multi_reduce_sum_pow_abs", "x", [](const Call& c) {
+    SumPowersOfInputs(c, c.Attr<float>("p"));
+  }});
 }
 
 // A graph passes these settings as tensors, and eager mode as attributes.
@@ -120,8 +129,8 @@ inline void RegisterOptimizers() {
   Register({"adam_update", "model_diff", [](const Call& c) {
     if (Skipped(c)) return;
     const Moments moments{c.Attr<float>("beta1"), c.Attr<float>("beta2"), c.Attr<float>("epsilon"),
-                          Setting(c, "bias_correction1"), Setting(c, "bias_correction2"), c.Data("m"), c.Data("v"),
-                          c.Attr<bool>("amsgrad") ? c.Data("max_v") : nullptr};
+                          Setting(c, "bias_correction1"), Setting(c, "bias_correction2"),
+                          c.Data("m"), c.Data("v"), c.Attr<bool>("amsgrad") ? c.Data("max_v") : nullptr};
     Adam(c.Count("model"), UpdateOf(c), moments, c.Data("model_diff"), c.Data("model"));
   }});
 }

@@ -18,8 +18,8 @@ void Configure(int threads, Sgemm* sgemm) {
 }
 
 // The BLAS runs on one thread and products are cut up here, so that the process has a single pool.
-void ThreadedSgemm(int order, int trans_a, int trans_b, int m, int n, int k, float alpha, const float* a, int lda,
-                   const float* b, int ldb, float beta, float* c, int ldc) {
+void ThreadedSgemm(int order, int trans_a, int trans_b, int m, int n, int k, float alpha, const float* a,
+                   int lda, const float* b, int ldb, float beta, float* c, int ldc) {
   constexpr double kProductsPerPiece = 1 << 20;
   const Index side = std::max({m, n, 1});
   const double worth = order == kRowMajor ? double(m) * n * k / kProductsPerPiece : 1;
@@ -44,7 +44,8 @@ int Nap() {
   thread_local steady_clock::time_point waiting_since, woke;
   const auto now = steady_clock::now();
   if (now - woke > kShortest) waiting_since = now;  // the caller found work in between
-  std::this_thread::sleep_for(std::min(kLongest, std::max<nanoseconds>(kShortest, (now - waiting_since) / 32)));
+  std::this_thread::sleep_for(
+      std::min(kLongest, std::max<nanoseconds>(kShortest, (now - waiting_since) / 32)));
   woke = steady_clock::now();
   return 0;
 }
