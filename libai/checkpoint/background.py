@@ -4,6 +4,7 @@ A thread cannot use OneFlow's collectives, so each rank leaves a receipt beside 
 thread commits once it has read them all.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -25,6 +26,7 @@ from libai.utils import distributed as dist
 from libai.utils.memory import available_memory
 
 _PATIENCE_SECONDS = 3600.0
+_LINGER_SECONDS = 1.0
 
 
 class Snapshot:
@@ -83,6 +85,7 @@ class BackgroundSave:
         self.error: CheckpointError | None = None
         self._store, self._paths, self._rank = store, paths, dist.get_rank()
         self._written, self._given_up = threading.Event(), threading.Event()
+        self._handling = sys.exc_info()[1]  # a save may itself be the answer to an exception
         # Not a daemon: a script that ends without wait() still gets its checkpoint.
         self._thread = threading.Thread(target=self._run, args=(write, commit), name="checkpoint")
         self._thread.start()
@@ -90,6 +93,13 @@ class BackgroundSave:
     def check(self) -> None:
         if self.error is not None:
             raise self.error
+
+    def interrupted(self) -> bool:
+        """Whether the caller is handling an exception that came after this save began."""
+        return sys.exc_info()[1] not in (None, self._handling)
+
+    def linger(self) -> None:
+        self._thread.join(_LINGER_SECONDS)
 
     def join(self) -> None:
         """Collective. First the data files, since rank 0 would wait for a failed rank's receipt."""

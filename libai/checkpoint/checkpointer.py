@@ -99,7 +99,7 @@ class Checkpointer:
 
     def claim(self, *, resume: bool) -> None:
         """Take the folder for this run. Refused if a live run has it, or a fresh run finds it used."""
-        self.wait()
+        self._join()
         catalog = self._folder()
 
         def take() -> None:
@@ -121,7 +121,7 @@ class Checkpointer:
         _check_name(name)
         if not isinstance(extra.get("iteration", 0), Integral):
             raise CheckpointError(f"iteration is {extra['iteration']!r}, and must be a whole number.")
-        self.wait()
+        self._join()
         # Scripts often pass `save_to_disk=is_main_process()`, yet every rank has shards to write.
         answers = gather(lambda: (self.save_to_disk, self._claim is not None))
         if not any(wanted for wanted, _ in answers):
@@ -144,10 +144,15 @@ class Checkpointer:
             save.run()
 
     def wait(self) -> None:
-        """Return once a background save is complete, or raise its error."""
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.join()
+        """Return once a background save is complete, or raise its error.
+
+        While a later exception is on its way out, as through `finally`, the other ranks may be anywhere.
+        Meeting them would hang, so this only gives the save a moment, and the next call reports on it.
+        """
+        if self._pending is not None and self._pending.interrupted():
+            self._pending.linger()
+        else:
+            self._join()
 
     def poll(self) -> None:
         """Raise if this rank's part of a background save has failed. It neither waits nor communicates."""
@@ -162,7 +167,7 @@ class Checkpointer:
         if not (path := os.fspath(path or "")):
             logger.info("No checkpoint is named, so the model keeps its initial weights.")
             return {}
-        self.wait()
+        self._join()
         started, own = time.monotonic(), protocol_of(self.save_dir) in (None, protocol_of(path))
         store = together(lambda: open_store(path, self._storage_options if own else None))
         extra = loading.load(store, self._objects(), checkpointables, self.allow_missing)
@@ -206,6 +211,11 @@ class Checkpointer:
         """After each save, delete all but the newest `count` checkpoints named `<prefix>_<7 digits>`."""
         self._folder().limits[prefix] = count
 
+    def _join(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.join()
+
     def _objects(self) -> dict[str, Any]:
         return {"model": self.model, **self.checkpointables}
 
@@ -226,7 +236,7 @@ class Checkpointer:
         """The checkpoints to try, newest first; what is wrong with the others; and the tagged one."""
         if (catalog := self._catalog) is None:
             return [], [], None
-        self.wait()
+        self._join()
 
         def look() -> tuple[list[str], list[str], str | None]:
             catalog.scan()

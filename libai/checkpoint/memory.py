@@ -129,8 +129,9 @@ def convert(values: np.ndarray, source: str, target: str) -> np.ndarray:
 
 def in_parallel(work: Callable[[Any], None], items: Iterable[Any], most: int = 4) -> None:
     """Copies, reads and checksums all release the interpreter's lock."""
-    with ThreadPoolExecutor(max(1, min(most, len(os.sched_getaffinity(0))))) as pool:
-        try:
-            list(pool.map(work, items))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    if (threads := min(most, len(os.sched_getaffinity(0)))) <= 1:
+        for item in items:
+            work(item)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, items))  # which cancels the rest after an error

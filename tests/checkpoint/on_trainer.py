@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import sys
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class Script(HookBase):
         self.seen += 1
         if self.trainer.iter == self.leg.get("stop_at"):
             raise Stop
+        if dist.get_rank() == self.leg.get("no_room_on"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
         if self.trainer.iter == self.leg.get("read_only_at"):
             os.chmod(self.leg["folder"], 0o555)
             dist.synchronize()

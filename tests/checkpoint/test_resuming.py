@@ -46,10 +46,10 @@ def leg(folder, *options, **more):
     return dict(folder=str(folder), config=str(GPT), options=[*RUN, *options], **more)
 
 
-def run_legs(root, ranks, legs, **launch):
+def run_legs(root, ranks, legs, timeout=900, **launch):
     (root / "legs.json").write_text(json.dumps(legs))
     return run_ranks(
-        ranks, Path(__file__).with_name("on_trainer.py"), root / "legs.json", timeout=900, **launch
+        ranks, Path(__file__).with_name("on_trainer.py"), root / "legs.json", timeout=timeout, **launch
     )
 
 
@@ -191,6 +191,20 @@ def test_sigkill_at_random_moments(runs, tmp_path):
     assert kills.start(folder, options, 1).wait(600) == 0, kills.output_of(folder)
     assert kills.outcome(folder) == kills.outcome(runs / "eager")
     assert folders(folder) == ["model_0000010", "model_0000011", "model_final"]
+
+
+def test_a_background_save_that_fails_on_one_rank_stops_the_run(tmp_path):
+    options = EAGER, "train.checkpointer.background=True", "train.checkpointer.period=4"
+    result = run_legs(
+        tmp_path,
+        2,
+        [leg(tmp_path / "run", *options, "train.dist.tensor_parallel_size=2", no_room_on=1)],
+        check=False,
+        timeout=120,
+    )
+    assert result.returncode == 1 and result.stdout.count("File too large") == 1, result.stdout
+    assert f"Cannot write {tmp_path}/run/model_0000003/rank00001-" in result.stdout
+    assert kills.last_checkpoint(tmp_path / "run") is None
 
 
 def test_a_folder_that_turns_read_only_stops_the_run_and_keeps_its_checkpoint(tmp_path):
