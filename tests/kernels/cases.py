@@ -83,11 +83,18 @@ CASES = {
         [(3, 5, 7), (5, 7)],
     ),
     "layer_norm_vector": Case(lambda x: K.layer_norm(x, None, None, 1e-5), R.layer_norm, [(9,)]),
-    "rms_norm": Case(lambda x, w: K.rms_norm(x, w, 1e-5), R.rms_norm, [(3, 5, 19), (19,)]),
+    "rms_norm": Case(
+        lambda x, w: K.rms_norm(x, w, 1e-5),
+        R.rms_norm,
+        [(3, 5, 19), (19,)],
+        splits=dict(batch=(0, None, 0), sequence=(1, None, 1)),
+    ),
     "bias_add": Case(K.bias_add, np.add, [(3, 50, 301), (301,)], splits=ROWS),
     "bias_gelu": Case(K.bias_gelu, lambda x, b: R.gelu(x + b), [(3, 5, 37), (37,)], splits=ROWS),
     "gelu": Case(lambda x: K.bias_gelu(x * 4, None), lambda x: R.gelu(x * 4), [(7, 33)]),
-    "softmax": Case(lambda x: K.softmax(x * 9), lambda x: R.softmax(x * 9), [(3, 5, 35)]),
+    "softmax": Case(
+        lambda x: K.softmax(x * 9), lambda x: R.softmax(x * 9), [(3, 5, 35)], splits=dict(batch=(0, 0))
+    ),
     "dropout": dropout_case((3, 5, 37), 3, dict(batch=0, sequence=1, model=2)),
     "dropout_flat": dropout_case((9, 21), 3, dict(batch=0)),
     "attention": attention_case([(3, 70, 3, 15)], (3, 1, 1, 70), rows=3, causal=True),

@@ -37,13 +37,14 @@ class Square(nn.Graph):
         return x @ x
 graph = Square()
 print(graph(flow.ones(300, 300)).numpy().mean())
+print("cpu_device_num: 1\\n" in flow._oneflow_internal.CurrentResource())
 """,
         OMP_NUM_THREADS="3",
     )
     assert result.stderr == ""
-    status, value = result.stdout.splitlines()
+    status, value, one_op_at_a_time = result.stdout.splitlines()
     assert status.startswith("CPU kernels: LiBai's plug-in; BLAS: OpenBLAS") and status.endswith("threads: 3")
-    assert float(value) == 300
+    assert float(value) == 300 and one_op_at_a_time == "True"
 
 
 def test_oneflow_may_be_imported_first():
