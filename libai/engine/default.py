@@ -25,7 +25,7 @@ from libai.evaluation import inference_on_dataset, print_csv_format
 from libai.layers.adopt import adopt
 from libai.layers.recompute import recompute_eagerly
 from libai.models.utils.graph_parts import recomputed_blocks
-from libai.optim.update import prepare_zero_state
+from libai.optim.update import create_moments
 from libai.runtime import flow, nn
 from libai.tokenizer import build_tokenizer
 from libai.utils import distributed as dist
@@ -72,7 +72,7 @@ class DefaultTrainer(TrainerBase):
         check_model(self.model, plan.accumulation_steps)
         self.optimizer = self.build_optimizer(cfg, self.model)
         check_training_memory(self.optimizer)
-        prepare_zero_state(self.optimizer)
+        create_moments(self.optimizer)
         self.lr_scheduler = self.build_lr_scheduler(cfg, self.optimizer)
 
         self._trainer: EagerTrainer | GraphTrainer

@@ -46,7 +46,7 @@ def check_training_memory(optimizer: Any) -> None:
 
     def size(sbp_of: Callable[[flow.Tensor], Any]) -> int:
         return sum(
-            shards.count_held(p.shape, p.placement, sbp_of(p), rank) * p.element_size()
+            shards.count_held(p.shape, p.placement, sbp_of(p), rank) * shards.element_size(p.dtype)
             for p in parameters
             for rank in ranks
             if not p.is_cuda

@@ -69,9 +69,10 @@ def resolve_plan(cfg: Any) -> RunPlan:
         elif train.dist.pipeline_trace_iter is not None:
             use_graph = False
             notes.append("A static graph's actions cannot be traced, so this pipeline runs eagerly.")
-    if use_graph and mesh.zero_stage in (1, 2):
+    if use_graph and mesh.zero_stage > 1:
         notes.append(
-            "In a graph ZeRO stages 1 and 2 coincide: gradients are split once per update, as in stage 1."
+            "In a graph the ZeRO stages coincide at their peak: it holds whole weights and gradients while it "
+            f"runs, as stage 1 does. Set graph.enabled=False for the full saving of stage {mesh.zero_stage}."
         )
     if train.amp.enabled and not (use_graph and mesh.device_type == "cuda"):
         notes.append("train.amp.enabled takes effect only in a graph on CUDA. This run is in float32.")

@@ -1,5 +1,6 @@
 """Stochastic depth: drop a residual branch for whole samples."""
 
+from libai.kernels.ops import arange
 from libai.layers.dropout import check_probability, dropout
 from libai.runtime import flow, nn
 
@@ -9,12 +10,9 @@ def drop_path(
 ) -> flow.Tensor:
     if not training or drop_prob == 0:
         return x
-    where = (
-        dict(device=x.device)
-        if x.is_local
-        else dict(placement=x.placement, sbp=[flow.sbp.broadcast] * len(x.sbp))
-    )
-    ones = flow.ones((x.shape[0],) + (1,) * (x.ndim - 1), dtype=x.dtype, **where)
+    ones = (
+        (arange(x.shape[0], x) >= 0).to(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
+    )  # flow.ones warns in a graph
     kept = dropout(ones, drop_prob, training)
     return x * (kept if scale_by_keep else kept * (1 - drop_prob))
 

@@ -26,6 +26,8 @@ class MicroBatch:
     # The update's scored tokens per micro-batch, as `scored_per_micro_batch` names them.
     scored: Mapping[str, Any] = field(default_factory=dict)
     num_in_update: int = 1
+    number: int = 0  # that of the first row, in eager mode
+    recomputed: int = 0  # blocks so far that will be run again
     draws: int = 0  # random draws so far: each gets a stream of its own
     faults: list[tuple[str, flow.Tensor]] = field(default_factory=list)  # a message, and how often it applies
     token_counts: list[tuple[flow.Tensor, flow.Tensor]] = field(default_factory=list)  # a mean, and its count
@@ -133,6 +135,8 @@ def micro_batches_of_update(
 
     scored, micro_batches = scored_per_micro_batch(batches, len(batches)), []
     for fields in batches:
-        micro_batches.append(MicroBatch(fields, seed, position(first_sample), scored, len(batches)))
+        micro_batches.append(
+            MicroBatch(fields, seed, position(first_sample), scored, len(batches), first_sample)
+        )
         first_sample += count_rows(fields)
     return micro_batches

@@ -75,37 +75,34 @@ def _recomputed(placement: Any, forward: Callable[..., Any], args: Any, kwargs: 
     if not any(trains):
         return forward(*args, **kwargs)  # no backward pass would come back to this call
     call = map_tensors(lambda x: x.detach(), (args, kwargs))
-    seed = micro.next_stream()
-    replay = dataclasses.replace(micro, faults=[], token_counts=[])
-    results: list[Any] = []
+    replay, results = dataclasses.replace(micro, faults=[], token_counts=[]), []
+    seed = hash((micro.seed, micro.number, micro.recomputed)) % 2**31
+    micro.recomputed += 1
 
     def run(tensors: Any) -> Any:
         flow.manual_seed(seed)  # for the block's own random ops; our dropout repeats by itself
         args, kwargs = _with_tensors(call, tensors)
         return forward(*args, **kwargs)
 
-    class Recompute(flow.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *tensors: flow.Tensor) -> Any:
-            results.append(run(tensors))
-            # A fresh tensor for each output: one of them may be an input.
-            return tuple(y.detach() for y in _tensors(results[0]))
+    def first_run(ctx: Any, *tensors: flow.Tensor) -> Any:
+        ctx.save_for_backward(*tensors)  # OneFlow releases a node only if it has saved something
+        results.append(run(tensors))
+        return tuple(y.detach() for y in _tensors(results[0]))  # fresh tensors: an output may be an input
 
-        @staticmethod
-        def backward(ctx: Any, *gradients: flow.Tensor) -> Any:
-            leaves = [x.detach().requires_grad_(flag) for x, flag in zip(_tensors(call), trains, strict=True)]
-            with flow.enable_grad(), dataclasses.replace(replay).activate():
-                outputs = _tensors(run([flow._C.identity(x) if x.requires_grad else x for x in leaves]))
-            pairs = [
-                (y, dy)
-                for y, dy in zip(outputs, gradients, strict=True)
-                if y.requires_grad and dy is not None
-            ]
-            flow.autograd.backward([y for y, _ in pairs], [dy for _, dy in pairs])
-            return tuple(
-                None if not flag else flow.zeros_like(x) if x.grad is None else x.grad
-                for x, flag in zip(leaves, trains, strict=True)
-            )
+    def second_run(ctx: Any, *gradients: flow.Tensor) -> Any:
+        leaves = [x.detach().requires_grad_(flag) for x, flag in zip(_tensors(call), trains, strict=True)]
+        with flow.enable_grad(), dataclasses.replace(replay).activate():
+            outputs = _tensors(run([flow._C.identity(x) if x.requires_grad else x for x in leaves]))
+        pairs = [
+            pair
+            for pair in zip(outputs, gradients, strict=True)
+            if pair[0].requires_grad and pair[1] is not None
+        ]
+        flow.autograd.backward([y for y, _ in pairs], [dy for _, dy in pairs])
+        return tuple(flow.zeros_like(x) if x.requires_grad and x.grad is None else x.grad for x in leaves)
 
-    outputs = Recompute.apply(*inputs)
+    # Not a Function subclass: a class is a reference cycle, which would hold the inputs until the next collection.
+    outputs = flow._oneflow_internal.autograd.AutogradFunctionBase.apply(
+        "Recompute", first_run, second_run, *inputs
+    )
     return _with_tensors(results.pop(), [outputs] if isinstance(outputs, flow.Tensor) else outputs)

@@ -8,7 +8,7 @@ from libai.layers.initializers import InitMethod, initialize
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 from libai.utils.memory import require_memory
-from libai.utils.shards import count_held, split_axis
+from libai.utils.shards import count_held, element_size, split_axis
 
 WHOLE = flow.sbp.broadcast
 _WORTH_CHECKING = 2**20  # elements
@@ -28,7 +28,7 @@ def create_parameter(
     if dist.get_dist_util().device_type == "cpu" and math.prod(shape) >= _WORTH_CHECKING:
         elements = sum(count_held(shape, where["placement"], sbp, rank) for rank in dist.ranks_on_this_host())
         require_memory(
-            {f"a parameter of shape {tuple(shape)}": elements * dtype.bytes}, "Building this model"
+            {f"a parameter of shape {tuple(shape)}": elements * element_size(dtype)}, "Building this model"
         )
     if callable(init):
         return nn.Parameter(initialize(flow.empty(tuple(shape), **where), init))
@@ -38,9 +38,7 @@ def create_parameter(
 def gather_weight(weight: flow.Tensor, tensor_sbp: Any = WHOLE) -> flow.Tensor:
     """`weight` as computation wants it, which under ZeRO 3 is not as it is stored."""
     sbp = dist.get_nd_sbp([WHOLE, tensor_sbp])
-    if dist.same_sbp(weight.sbp, sbp):
-        return weight
-    return weight.to_global(sbp=sbp, grad_sbp=weight.sbp)
+    return weight if dist.same_sbp(weight.sbp, sbp) else weight.to_global(sbp=sbp, grad_sbp=weight.sbp)
 
 
 def to_stage(x: flow.Tensor, layer_idx: int) -> flow.Tensor:

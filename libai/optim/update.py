@@ -25,9 +25,9 @@ def update_sbp(parameter: flow.Tensor) -> list:
     return list(parameter.sbp)
 
 
-def prepare_zero_state(optimizer: Any) -> None:
-    """Create Adam's moments split, so that a checkpoint is loaded into shards and never held whole."""
-    if dist.get_dist_util().zero_stage and isinstance(optimizer, flow.optim.Adam | flow.optim.AdamW):
+def create_moments(optimizer: Any) -> None:
+    """Create Adam's moments now, so that under ZeRO a checkpoint is loaded into shards and never held whole."""
+    if isinstance(optimizer, flow.optim.Adam | flow.optim.AdamW):
         for parameter in trainable_parameters(optimizer):
             where = dict(dtype=parameter.dtype, placement=parameter.placement, sbp=update_sbp(parameter))
             for slot in "exp_avg", "exp_avg_sq":
@@ -52,7 +52,7 @@ def gradients_left_partial() -> Iterator[None]:
         del guard
 
 
-def apply_gradients(optimizer: Any, *, skip_if_zero: bool = False) -> float:
+def apply_gradients(optimizer: Any) -> float:
     """Update the parameters from their `grad`, which is consumed. Returns the norm before clipping.
 
     Nothing is updated if that norm is not finite. Every rank must call this.
@@ -64,7 +64,7 @@ def apply_gradients(optimizer: Any, *, skip_if_zero: bool = False) -> float:
             ):
                 parameter.grad = parameter.grad.to_global(sbp=sbp)
         norm = _clip(optimizer)
-        if math.isfinite(norm) and (norm or not skip_if_zero):
+        if math.isfinite(norm):
             with _on_zero_shards(optimizer):
                 optimizer.step()
     for parameter in trainable_parameters(optimizer):
@@ -130,6 +130,4 @@ def _on_zero_shards(optimizer: Any) -> Iterator[None]:
         for group, index, parameter in swapped:
             shard, group.parameters[index] = group.parameters[index], parameter
             del optimizer._state[shard]
-            whole = shard.detach().to_global(sbp=parameter.sbp)
-            if dist.get_rank() in parameter.placement.ranks:
-                parameter.detach().to_local().copy_(whole.to_local())  # in place: a graph shares this memory
+            shards.copy_into(parameter, shard.detach().to_global(sbp=parameter.sbp))

@@ -60,7 +60,7 @@ class Runner:
     def _pipeline(self, passages: list[Passage]) -> None:
         mesh = dist.get_dist_util()
         order = _order(
-            mesh.pipeline_schedule or "1f1b", mesh.pipeline_parallel_size, len(passages), mesh.pipeline_chunks
+            mesh.pipeline_schedule, mesh.pipeline_parallel_size, len(passages), mesh.pipeline_chunks
         )
         split = {(action.stage, action.micro_batch) for action in order if action.kind == "I"}
         state, own = (

@@ -38,7 +38,8 @@ def build_mesh(cfg: Any, *, zero_stage: int = 0, stage_owners: Sequence[int] | N
         pipeline_parallel_size=pipeline,
         sequence_parallel=bool(cfg.get("sequence_parallel")) and tensor > 1,
         zero_stage=zero_stage if data > 1 else 0,
-        pipeline_schedule=cfg.get("pipeline_schedule"),
+        pipeline_schedule=cfg.get("pipeline_schedule") or "1f1b",
+        schedule_is_configured=cfg.get("pipeline_schedule") is not None,
         pipeline_chunks=positive_int(cfg.get("pipeline_chunks"), "train.dist.pipeline_chunks", default=2),
         stage_owners=owners,
         layer_stages=assign_layers(cfg, owners),
@@ -139,7 +140,9 @@ def get_zero_sbp(shape: Sequence[int], tensor_sbp: Any) -> list:
     free = [
         axis for axis in (0, 1) if len(shape) > 1 and axis != taken and shape[axis] >= mesh.data_parallel_size
     ]
-    free.sort(key=lambda axis: shape[axis] % mesh.data_parallel_size != 0)
+    even = [axis for axis in free if shape[axis] % mesh.data_parallel_size == 0]
+    if even or mesh.is_tensor_model_parallel():  # on two mesh axes, a graph aborts on unequal shards
+        free = even
     return get_nd_sbp([flow.sbp.split(free[0]) if free else flow.sbp.broadcast, tensor_sbp])
 
 

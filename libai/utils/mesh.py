@@ -16,7 +16,8 @@ class Mesh:
     pipeline_parallel_size: int = 1
     sequence_parallel: bool = False
     zero_stage: int = 0
-    pipeline_schedule: str | None = None  # None where no config has chosen one
+    pipeline_schedule: str = "1f1b"
+    schedule_is_configured: bool = False  # if not, a PipelineLayer may choose
     pipeline_chunks: int = 2
     stage_owners: tuple[int, ...] = (0,)  # the pipeline rank of each stage; a rank may hold several
     layer_stages: tuple[int, ...] = ()  # the stage of each layer; empty without a pipeline

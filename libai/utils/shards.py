@@ -74,6 +74,16 @@ def from_local(local: flow.Tensor, shape: Sequence[int], placement: Any, sbp: Se
     return tensor
 
 
+def copy_into(target: flow.Tensor, source: flow.Tensor) -> None:
+    """Overwrite a global tensor with one that lies as it does. In place, since a graph may share its memory."""
+    if flow.env.get_rank() in target.placement.ranks:
+        target.detach().to_local().copy_(source.to_local())
+
+
+def element_size(dtype: Any) -> int:
+    return 2 if dtype == flow.bfloat16 else dtype.bytes  # OneFlow's own table lacks bfloat16
+
+
 def wait_for_ops() -> None:
     """Sleep until this rank's queued ops have run. `Tensor.numpy()` would spin on a core instead."""
     flow._oneflow_internal.eager.Sync()

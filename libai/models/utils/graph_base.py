@@ -1,6 +1,7 @@
 """A model's forward pass, or forward and backward passes of a whole update, as a static graph."""
 
 import functools
+import gc
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +10,21 @@ from libai.errors import ConfigError, DataError, ModelError
 from libai.layers import Linear
 from libai.layers.micro_batch import MicroBatch, count_rows, numbers_on, scored_per_micro_batch
 from libai.models.contract import Outputs, as_outputs, check_fields, raise_faults, total_loss
-from libai.models.utils.graph_parts import Gradients, GraphModule, StageMark, mark_recomputed
+from libai.models.utils.graph_parts import (
+    Gradients,
+    GraphModule,
+    StageMark,
+    gather_weights,
+    mark_recomputed,
+    store_gradient,
+    whole_weights,
+)
 from libai.optim.update import apply_gradients, trainable_parameters
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 
 logger = logging.getLogger(__name__)
+_kept_until_exit: list[nn.Graph] = []
 
 
 class GraphBase(nn.Graph):
@@ -63,7 +73,11 @@ class GraphBase(nn.Graph):
         self.seed, self.first_sample = 0, 0
         self.grad_norm = 0.0
         self._graphs: dict[tuple, GraphBase] = {}
-        self._scales_loss = is_train and fp16 and mesh.device_type == "cuda"
+        whole = whole_weights(model)
+        for state in self.model.parameters():
+            state._oneflow_internal_origin__ = whole.get(state.to(flow.Tensor), state.to(flow.Tensor))
+        if is_train and fp16 and mesh.device_type == "cuda":
+            self.config.enable_amp(True, dtype=flow.bfloat16)  # float16 would need a loss scale
         self.config.allow_fuse_add_to_output(True)
         if is_train:
             self._prepare_training(model, optimizer, activation_checkpoint)
@@ -73,12 +87,8 @@ class GraphBase(nn.Graph):
             raise ConfigError("A training graph needs an optimizer.")
         self.__dict__["optimizer"] = optimizer  # nn.Graph refuses it as an attribute
         self.gradients = self._shared_gradients or Gradients(trainable_parameters(optimizer))
-        self.add_optimizer(self.gradients.to(nn.Module).writer())
-        self.config.allow_fuse_model_update_ops(True)
+        self.config._train(True)
         self.config.set_gradient_accumulation_steps(self.grad_acc_steps)
-        if self._scales_loss:
-            self.config.enable_amp(True)
-            self.set_grad_scaler(flow.amp.GradScaler())
         if activation_checkpoint:
             mark_recomputed(model, self.model)
         if (ranks := dist.get_pipeline_parallel_size()) > 1:
@@ -97,15 +107,16 @@ class GraphBase(nn.Graph):
     def __call__(self, **fields: flow.Tensor) -> Outputs:
         graph = self._graph_for(fields)
         scored = scored_per_micro_batch([fields], self.grad_acc_steps) if self.is_train else {}
+        gather_weights(self.model.to(nn.Module))
+        if self.is_train:
+            self.gradients.to(nn.Module).clear()
         outputs, faults = graph._run(fields, self.seed, self.first_sample, scored)
         raise_faults(faults, [fields])
         if self.is_train:
             self.first_sample += count_rows(fields)
             for parameter, buffer in graph._filled:
                 parameter.grad = buffer
-            # When loss scaling overflows, OneFlow writes no gradients.
-            self.grad_norm = apply_gradients(self.optimizer, skip_if_zero=self._scales_loss)
-            self.gradients.to(nn.Module).zero()
+            self.grad_norm = apply_gradients(self.optimizer)
         return outputs
 
     def _graph_for(self, fields: Mapping[str, Any]) -> "GraphBase":
@@ -152,6 +163,18 @@ class GraphBase(nn.Graph):
         outputs = Outputs(dict(zip(names, values, strict=True)), dict(zip(weighted, weights, strict=True)))
         return outputs, list(zip(messages, faults, strict=True))
 
+    def _compile(self, *args: Any, **kwargs: Any) -> Any:
+        # OneFlow aborts if a graph is destroyed while another is traced, or while other ranks still use it.
+        if dist.get_world_size() > 1:
+            _kept_until_exit.append(self)
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return super()._compile(*args, **kwargs)
+        finally:
+            if collecting:
+                gc.enable()
+
     def _trace(
         self, names: list, kinds: list, seed: int, tensors: list, positions: list, counts: list
     ) -> tuple:
@@ -167,6 +190,8 @@ class GraphBase(nn.Graph):
         )
         with micro.activate():
             outputs = as_outputs(type(self).build(self, **micro.fields), micro)
+        if self.is_train:
+            self._store_gradients()
         for key, value in outputs.items():
             if not isinstance(value, flow.Tensor | None):
                 raise ModelError(
@@ -176,16 +201,17 @@ class GraphBase(nn.Graph):
         self._names = list(outputs), list(outputs.weights), [message for message, _ in micro.faults]
         return list(outputs.values()), list(outputs.weights.values()), [n for _, n in micro.faults], marks
 
-    def _mark_variable_gradients(self) -> None:
-        """Send each traced gradient to its buffer, instead of to an optimizer inside the graph."""
-        buffers, self._filled, traced = self.gradients, [], []
-        for parameter, buffer in zip(buffers.owners, buffers.parameters(), strict=True):
-            if parameter.grad is not None:
+    def _store_gradients(self) -> None:
+        """Send each traced gradient to its buffer. It has been summed over the micro-batches."""
+        model, self._filled = self.model.to(nn.Module), []
+        whole = whole_weights(model)
+        for parameter, buffer in zip(self.gradients.owners, self.gradients.buffers(), strict=True):
+            if (gradient := whole.get(parameter, parameter).grad) is not None:
                 buffer.try_build()
+                with flow.no_grad():
+                    store_gradient(buffer.to(flow.Tensor), gradient, 1 / self.grad_acc_steps)
                 self._filled.append((parameter, buffer.to(flow.Tensor)))
-                traced.append(parameter.grad)
-        flow._oneflow_internal.nn.graph.MarkVariableGradients([buffer for _, buffer in self._filled], traced)
-        for parameter in self.model.to(nn.Module).parameters():
+        for parameter in (*model.parameters(), *whole.values()):
             parameter.grad = None
 
     def _create_states_builder(self) -> None:
@@ -194,9 +220,9 @@ class GraphBase(nn.Graph):
         if dist.get_world_size() == 1:
             return
         model, builders = self.model.to(nn.Module), {}
-        stays = set()
-        if dist.get_dist_util().zero_stage < 3:
-            stays = {module.weight for module in model.modules() if isinstance(module, Linear)}
+        stays = {
+            whole_weights(model).get(m.weight, m.weight) for m in model.modules() if isinstance(m, Linear)
+        }
         for state in (*self.model.parameters(), *self.model.buffers()):
             if state.to(flow.Tensor) not in stays:
                 builders[id(state.lazy_origin_builder())] = state.lazy_origin_builder()

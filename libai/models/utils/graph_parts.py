@@ -1,37 +1,74 @@
-"""Modules that a training graph holds beside the model, and the marks that it puts on the model's."""
+"""What a graph holds beside the model, and the marks that it puts on the model's modules."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from libai.kernels.store import clear_for_store, store, stores_partial_sums
 from libai.layers.recompute import find_blocks
 from libai.optim.update import update_sbp
 from libai.runtime import flow, nn
+from libai.utils import distributed as dist
+from libai.utils import shards
 
 GraphModule = nn.graph.GraphModule
+_whole_weights: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
+
+# On a CPU, a graph keeps the buffers of every exchange between ranks for good, several times the size of what
+# is exchanged. So weights are gathered before it runs, and gradients are reduced after.
+
+
+def whole_weights(model: nn.Module) -> dict[flow.Tensor, flow.Tensor]:
+    """For each parameter that ZeRO 3 stores split, the whole one that all graphs of `model` compute with."""
+    if model not in _whole_weights:
+        _whole_weights[model] = whole = {}
+        for p in model.parameters():
+            if p.is_global and (axes := dist.get_axis_sbp(p))[0] != flow.sbp.broadcast:
+                sbp = dist.get_nd_sbp([flow.sbp.broadcast, axes[1]])
+                whole[p] = nn.Parameter(
+                    flow.zeros(p.shape, dtype=p.dtype, placement=p.placement, sbp=sbp), p.requires_grad
+                )
+    return _whole_weights[model]
+
+
+def gather_weights(model: nn.Module) -> None:
+    for parameter, whole in whole_weights(model).items():
+        shards.copy_into(whole, parameter.detach().to_global(sbp=whole.sbp))
 
 
 class Gradients(nn.Module):
     """A buffer for each parameter's gradient, which a graph fills and the optimizer then reads.
 
-    A graph can write to state only through an optimizer, so it is given SGD over these buffers, with a
-    rate of -1. The user's optimizer stays outside, and so works the same way in both modes.
+    The optimizer stays outside the graph, and so works the same way in both modes.
     """
 
     def __init__(self, parameters: Sequence[flow.Tensor]) -> None:
         super().__init__()
         self.owners = list(parameters)
         for index, p in enumerate(parameters):
-            zeros = flow.zeros(p.shape, dtype=p.dtype, placement=p.placement, sbp=update_sbp(p))
-            self.register_parameter(f"of_{index}", nn.Parameter(zeros))
+            unreduced = dist.get_nd_sbp([flow.sbp.partial_sum, dist.get_axis_sbp(p)[1]])
+            sbp = unreduced if stores_partial_sums(p) else update_sbp(p)
+            self.register_buffer(
+                f"of_{index}", flow.empty(p.shape, dtype=p.dtype, placement=p.placement, sbp=sbp)
+            )
 
-    def writer(self) -> Any:
-        writer = flow.optim.SGD(list(self.parameters()), lr=0.0)
-        writer.param_groups[0]["lr"] = -1.0
-        return writer
+    def clear(self) -> None:
+        for buffer in self.buffers():
+            clear_for_store(buffer)
 
-    def zero(self) -> None:
-        for buffer in self.parameters():
-            buffer.detach().to_local().zero_()
+
+def store_gradient(buffer: flow.Tensor, gradient: flow.Tensor, scale: float) -> None:
+    axis, reduces = shards.split_axis(buffer.sbp[-1]), buffer.sbp[0] != gradient.sbp[0]
+    if (
+        len(buffer.sbp) == 2
+        and reduces
+        and axis is not None
+        and buffer.shape[axis] % dist.get_tensor_parallel_size()
+    ):
+        # A graph aborts on an exchange among data ranks while the tensor ranks' shards are unequal.
+        for data_sbp in gradient.sbp[0], buffer.sbp[0]:
+            gradient = gradient.to_global(sbp=[data_sbp, flow.sbp.broadcast])
+    store(buffer, gradient, scale)
 
 
 class StageMark(nn.Module):
