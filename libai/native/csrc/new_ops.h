@@ -64,6 +64,23 @@ inline void RegisterDropout() {
   }, /*sharded=*/true});
 }
 
+inline void RegisterStore() {
+  Define(NewOp("libai_store").Input("buffer").Input("value").Attr<double>("scale")
+      .SetLogicalTensorDescInferFn([](user_op::InferContext*) { return Status::Ok(); })
+      .SetInputArgModifyFn([](const user_op::GetInputArgModifier& modifier, const user_op::UserOpConfWrapper&) {
+        modifier("buffer", 0)->set_is_mutable(true);
+        return Status::Ok();
+      })
+      .SetGetSbpFn([](user_op::SbpContext* c) {
+        for (int axis = 0; axis < ShapeOf(c, "buffer").NumAxes(); ++axis) OfferSplit(c, axis);
+        c->NewBuilder().PartialSum(c->inputs()).Build();
+        return Status::Ok();
+      }));
+  Register({"libai_store", "value", [](const Call& c) {
+    Scale(c.Count("value"), c.Attr<double>("scale"), c.Data("value"), c.Data("buffer"));
+  }});
+}
+
 inline user_op::OpRegistry NewAttentionOp(const char* name) {
   user_op::OpRegistry op = NewOp(name);
   WithDropout(op.Input("query").OptionalInput("key").OptionalInput("value").OptionalInput("mask"))

@@ -104,6 +104,7 @@ void libai_register(int threads, Sgemm* serial_sgemm) {
   RegisterSums();
   RegisterOptimizers();
   RegisterDropout();
+  RegisterStore();
   RegisterAttention();
   RegisterCrossEntropy();
 }
