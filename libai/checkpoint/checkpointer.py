@@ -69,7 +69,7 @@ class Checkpointer:
         allow_missing: bool | Sequence[str] = (),
         **checkpointables: Any,
     ) -> None:
-        self.model, self.save_dir, self.save_to_disk = model, os.fspath(save_dir or ""), save_to_disk
+        self.model, self.save_dir, self._save_to_disk = model, os.fspath(save_dir or ""), save_to_disk
         self.consolidated, self.background = consolidated, background
         self.chunk_bytes = DEFAULT_CHUNK_BYTES if chunk_bytes is None else chunk_bytes
         if type(self.chunk_bytes) is not int or not 8 <= self.chunk_bytes <= MAX_CHUNK_BYTES:
@@ -86,7 +86,9 @@ class Checkpointer:
         )
         self._storage_options = dict(plain or {})
         self._catalog = Catalog(open_store(self.save_dir, self._storage_options)) if self.save_dir else None
-        self._claim: FileLock | Lease | None = None
+        self._claim: FileLock | Lease | None = None  # rank 0's
+        self._claimed = False
+        self._saves: bool | None = None
         self._snapshot = Snapshot()
         self._pending: BackgroundSave | None = None
 
@@ -112,6 +114,7 @@ class Checkpointer:
                 )
 
         on_main(take)
+        self._claimed = True
 
     def save(self, name: str, tag_last: bool = True, **extra: Any) -> None:
         """Write the checkpoint `name`, replacing any of that name. `iteration=` is the update just finished.
@@ -122,11 +125,12 @@ class Checkpointer:
         if not isinstance(extra.get("iteration", 0), Integral):
             raise CheckpointError(f"iteration is {extra['iteration']!r}, and must be a whole number.")
         self._join()
-        # Scripts often pass `save_to_disk=is_main_process()`, yet every rank has shards to write.
-        answers = gather(lambda: (self.save_to_disk, self._claim is not None))
-        if not any(wanted for wanted, _ in answers):
+        if self._saves is None:
+            # Scripts often pass `save_to_disk=is_main_process()`, yet every rank has shards to write.
+            self._saves = any(gather(lambda: self._save_to_disk))
+        if not self._saves:
             return
-        if not answers[0][1]:
+        if not self._claimed:
             self.claim(resume=True)
         save = Save(
             self._folder(),

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from libai.checkpoint import boxes
 from libai.checkpoint.manifest import DTYPES, Chunk, Entry, Manifest
@@ -67,13 +66,10 @@ class Reader:
             shard.array[index] = convert(values[boxes.within(part, chunk.box)], entry.dtype, shard.dtype)
 
     def _fetch(self, read: _Read, into: np.ndarray | None = None) -> None:
-        chunk, size, step = read.chunk, read.entry.bytes_in(read.chunk.box), self._store.block_bytes
-        buffer = (np.empty(min(size, step), np.uint8) if into is None else as_bytes(into)).data
-        digest = xxhash.xxh3_64()
-        for start in range(0, size, step):
-            block = buffer[0 if into is None else start :][: min(step, size - start)]
-            self._store.read_into(chunk.file, chunk.offset + start, block)
-            digest.update(block)
-        if digest.hexdigest() != chunk.xxh3:
+        chunk, buffer = read.chunk, None if into is None else as_bytes(into).data
+        if (
+            self._store.checksum(chunk.file, chunk.offset, read.entry.bytes_in(chunk.box), buffer)
+            != chunk.xxh3
+        ):
             where = self._store.show(chunk.file)
             raise DamagedCheckpointError(f"{where} fails its checksum in {read.shard.key}.")

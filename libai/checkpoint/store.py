@@ -8,6 +8,8 @@ import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import xxhash
+
 from libai.checkpoint.outcome import DamagedCheckpointError, TransientStorageError, retrying
 from libai.errors import CheckpointError
 
@@ -64,12 +66,21 @@ class Store:
         """At most `limit` bytes from the start of a file; None if it is not there."""
         return self._try("read", name, lambda: self._read(name, limit), absent=None)
 
-    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        count = self._try("read", name, lambda: self._read_into(name, offset, buffer), absent=None)
-        if count != len(buffer):
-            raise DamagedCheckpointError(
-                f"{self.show(name)} is {'missing' if count is None else 'cut short'}."
-            )
+    def checksum(self, name: str, offset: int, size: int, into: memoryview | None = None) -> str:
+        """The XXH3 of a range of a file, whose bytes are also put `into` a buffer if one is given."""
+
+        def work() -> str:
+            digest, count = xxhash.xxh3_64(), 0
+            for block in self._read_range(name, offset, size, into):
+                digest.update(block)
+                count += len(block)
+            if count != size:
+                raise DamagedCheckpointError(f"{self.show(name)} is cut short.")
+            return digest.hexdigest()
+
+        if (found := self._try("read", name, work, absent="")) == "":
+            raise DamagedCheckpointError(f"{self.show(name)} is missing.")
+        return found
 
     def write(self, name: str, blocks: Iterable[Any]) -> None:
         """Write a new file durably. The caller retries, since only it can produce `blocks` again."""
@@ -117,7 +128,7 @@ class Store:
     def _read(self, name: str, limit: int) -> bytes | None:
         raise NotImplementedError
 
-    def _read_into(self, name: str, offset: int, buffer: memoryview) -> int | None:
+    def _read_range(self, name: str, offset: int, size: int, into: memoryview | None) -> Iterator[Any]:
         raise NotImplementedError
 
     def _write(self, name: str, blocks: Iterable[Any]) -> None:
@@ -172,10 +183,13 @@ class LocalStore(Store):
         with open(self.path(name), "rb") as file:
             return file.read(min(limit, os.fstat(file.fileno()).st_size))
 
-    def _read_into(self, name: str, offset: int, buffer: memoryview) -> int:
-        with open(self.path(name), "rb") as file:
+    def _read_range(self, name: str, offset: int, size: int, into: memoryview | None) -> Iterator[Any]:
+        buffer = memoryview(bytearray(min(size, self.block_bytes))) if into is None else into
+        with open(self.path(name), "rb") as file:  # once for the range, or the kernel would not read ahead
             file.seek(offset)
-            return file.readinto(buffer)
+            for start in range(0, size, self.block_bytes):
+                block = buffer[0 if into is None else start :][: min(self.block_bytes, size - start)]
+                yield block[: file.readinto(block)]
 
     def _write(self, name: str, blocks: Iterable[Any]) -> None:
         path = self.path(name)
@@ -269,10 +283,13 @@ class RemoteStore(Store):
             else self.fs.cat_file(path)
         )
 
-    def _read_into(self, name: str, offset: int, buffer: memoryview) -> int:
-        data = self.fs.cat_file(self.path(name), start=offset, end=offset + len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+    def _read_range(self, name: str, offset: int, size: int, into: memoryview | None) -> Iterator[Any]:
+        for start in range(0, size, self.block_bytes):
+            end = min(start + self.block_bytes, size)
+            data = self.fs.cat_file(self.path(name), start=offset + start, end=offset + end)
+            if into is not None:
+                into[start : start + len(data)] = data
+            yield data
 
     def _make_parent(self, name: str) -> None:
         if self._has_folders:
