@@ -108,6 +108,7 @@ prepare_environment() {
         return
     fi
     python=$venv/bin/python
+    unset PYTHONDONTWRITEBYTECODE # pip left the compiling to Python, which would repeat it at every start
     is_current "$@" && return
     [[ -w $root ]] || die "cannot make $venv: the checkout is not writable. Set LIBAI_PYTHON, or copy it."
     (
