@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 from libai.config import instantiate
@@ -27,7 +27,7 @@ def build_loader(cfg: Any, node: Any, key: str, tokenizer: Any, training: bool) 
     node, train = copy.deepcopy(node), cfg.train
     datasets = node.get("dataset")
     for dataset in datasets if isinstance(datasets, Sequence) else [datasets]:
-        if not isinstance(dataset, Mapping):
+        if not isinstance(dataset, MutableMapping):
             continue
         if training and "seed" in dataset:
             dataset["seed"] = train.seed

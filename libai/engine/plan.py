@@ -69,10 +69,15 @@ def resolve_plan(cfg: Any) -> RunPlan:
         elif train.dist.pipeline_trace_iter is not None:
             use_graph = False
             notes.append("A static graph's actions cannot be traced, so this pipeline runs eagerly.")
-    if use_graph and mesh.zero_stage > 1:
+    if use_graph and mesh.zero_stage:
         notes.append(
-            "In a graph the ZeRO stages coincide at their peak: it holds whole weights and gradients while it "
-            f"runs, as stage 1 does. Set graph.enabled=False for the full saving of stage {mesh.zero_stage}."
+            "In a graph the ZeRO stages coincide at their peak, since it holds whole weights and gradients while "
+            "it runs. Set graph.enabled=False for the full saving."
+        )
+    if use_graph and train.activation_checkpoint.enabled and mesh.device_type == "cpu":
+        notes.append(
+            "Recomputation saves no memory in a graph on a CPU, where OneFlow never reuses a buffer. "
+            "Set graph.enabled=False for the saving."
         )
     if train.amp.enabled and not (use_graph and mesh.device_type == "cuda"):
         notes.append("train.amp.enabled takes effect only in a graph on CUDA. This run is in float32.")

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 
+from libai.checkpoint.store import redact
 from libai.config import LazyConfig, yaml_syntax
 from libai.config.check import check_config, with_defaults
 from libai.data import fingerprint
 from libai.engine import provenance, run_folder
 from libai.engine.plan import RunPlan, apply_plan, resolve_plan
 from libai.errors import ConfigError, LibaiError
-from libai.runtime import kernel_status
+from libai.runtime import flow, kernel_status
 from libai.utils import distributed as dist
 from libai.utils import failure
 from libai.utils.logger import setup_logger
@@ -69,6 +70,11 @@ def default_setup(cfg: Any, args: Any = None) -> None:
     logger.info("%s\n  %s", plan, kernel_status())
     cfg.train.resume = resume
     apply_plan(plan, cfg)
+    if plan.mesh.device_type == "cuda":
+        flow.boxing.nccl.set_fusion_threshold_mbytes(cfg.train.nccl_fusion_threshold_mb)
+        flow.boxing.nccl.set_fusion_max_ops_num(cfg.train.nccl_fusion_max_ops)
+        if cfg.train.rdma_enabled and plan.mesh.num_nodes > 1:
+            flow.env.init_rdma()
 
 
 def record_data(cfg: Any, loaders: Mapping[str, Any]) -> None:
@@ -118,11 +124,22 @@ def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tupl
     return {key: pair for key, pair in pairs.items() if repr(pair[0]) != repr(pair[1])}
 
 
+def _listed(differing: Mapping[str, tuple[Any, Any]]) -> str:
+    def show(key: str, value: Any) -> str:
+        return (
+            "(hidden)"
+            if "storage_options" in key
+            else repr(redact(value) if isinstance(value, str) else value)
+        )
+
+    return "; ".join(f"{key}: {show(key, a)} -> {show(key, b)}" for key, (a, b) in differing.items())
+
+
 def _refuse_differing_configs(values: Mapping[str, Any]) -> None:
     configs = dist.all_gather_py_object(values)
     for rank, other in enumerate(configs):
         if differing := _differing(configs[0], other):
-            listed = "; ".join(f"{key} is {a!r} and {b!r}" for key, (a, b) in list(differing.items())[:8])
+            listed = _listed(differing)
             raise ConfigError(
                 f"The configs of ranks 0 and {rank} differ: {listed}. Start every host with the same."
             )
@@ -148,15 +165,15 @@ def _unused_name(folder: Path, stem: str, suffix: str) -> str:
 
 def _save_config(cfg: Any, folder: Path, keep: bool) -> list[str]:
     """Write config.yaml, unless told to `keep` the one that is there. One that differs is kept beside it."""
-    path, warnings = folder / "config.yaml", []
     if keep:
-        return warnings
+        return []
+    path, warnings = folder / "config.yaml", []
     if path.exists():
         old = _flat(yaml_syntax.parse(path.read_text(encoding="utf-8"), path))
         if differing := _differing(old, _flat(_as_saved(cfg))):
             kept = _unused_name(folder, "config", "yaml")
             shutil.copy(path, folder / kept)
-            listed = "; ".join(f"{key} was {a!r} and is now {b!r}" for key, (a, b) in differing.items())
+            listed = _listed(differing)
             warnings.append(
                 f"The run goes on with another config (the earlier one is kept as {kept}): {listed}."
             )

@@ -48,7 +48,7 @@ class TrainerBase:
         with EventStorage(start_iter) as self.storage:
             try:
                 self.before_train()
-                for self.iter in range(start_iter, max_iter):  # noqa: B020
+                for self.iter in range(start_iter, max_iter):
                     self.storage.iter = self.iter
                     self.before_step()
                     self.run_step()
@@ -87,7 +87,8 @@ class TrainerBase:
                 f"The loss is not finite at iteration {storage.iter}: {metrics}. "
                 "Lower optim.lr, warm up for longer, or look for NaN in the data."
             )
-        storage.put_scalars(**{**metrics, "data_time": data_time, f"{prefix}total_loss": total})
+        for name, value in {**metrics, "data_time": data_time, f"{prefix}total_loss": total}.items():
+            storage.put_scalar(name, value)
 
 
 class _Updater(TrainerBase):

@@ -50,7 +50,7 @@ def inference_on_dataset(
     if not isinstance(evaluator, DatasetEvaluator) and not hasattr(evaluator, "process"):
         evaluator = DatasetEvaluators(evaluator or [])
     evaluator.reset()
-    sampler = getattr(data_loader, "batch_sampler", None)
+    sampler: Any = getattr(data_loader, "batch_sampler", None)
     limit = int(eval_iter * (batch_size // dist.get_data_parallel_size()))
     batches, remaining = itertools.islice(data_loader, int(eval_iter)), None
     if hasattr(sampler, "limit"):

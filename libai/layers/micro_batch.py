@@ -84,7 +84,7 @@ def within_range(ids: flow.Tensor, size: int, what: str, *, allow_negative: bool
     message = f"{what} is outside the vocabulary of {size} entries (0 to {size - 1})"
     if micro is not None:
         micro.faults.append((message, count))
-    elif shards.read_local(count).any():
+    elif shards.local_slices(count) is not None and shards.read_local(count).any():
         raise DataError(f"{message}.")
     return safe
 

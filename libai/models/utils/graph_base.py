@@ -157,7 +157,7 @@ class GraphBase(nn.Graph):
         ]
         if not self.is_compiled:
             # Lists go in and out, because OneFlow makes op names of a dict's keys.
-            self.build = functools.partial(self._trace, list(fields), list(scored), seed)
+            self.__dict__["build"] = functools.partial(self._trace, list(fields), list(scored), seed)
         values, weights, faults, _ = super().__call__(list(fields.values()), positions, counts)
         names, weighted, messages = self._names
         outputs = Outputs(dict(zip(names, values, strict=True)), dict(zip(weighted, weights, strict=True)))

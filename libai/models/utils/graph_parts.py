@@ -14,8 +14,8 @@ from libai.utils import shards
 GraphModule = nn.graph.GraphModule
 _whole_weights: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
-# On a CPU, a graph keeps the buffers of every exchange between ranks for good, several times the size of what
-# is exchanged. So weights are gathered before it runs, and gradients are reduced after.
+# On a CPU a graph never reuses a buffer, and an exchange between ranks needs several of the size of what is
+# exchanged. So weights are gathered before it runs, and gradients are reduced after.
 
 
 def whole_weights(model: nn.Module) -> dict[flow.Tensor, flow.Tensor]:
