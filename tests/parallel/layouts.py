@@ -11,6 +11,7 @@ from tests.ranks import run_ranks
 from tests.runs import GPT, metrics
 
 TOLERANCE = 1e-4
+UPDATES = 20
 SCHEDULES = "gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipev"
 # Words that change the experiment, and so the reference.
 EXPERIMENT = {
@@ -50,7 +51,7 @@ def reference_of(case):
 def _run_of(case, root):
     words = case.split()
     config = GPT.with_name("user.py" if "user" in words else "gpt_sgd.py" if "sgd" in words else "gpt.py")
-    options = ["train.train_iter=20", "train.evaluation.enabled=True"]
+    options = [f"train.train_iter={UPDATES}", "train.evaluation.enabled=True"]
     for word in words:
         options += EXPERIMENT[word] if word in EXPERIMENT else [_option(word)]
     return str(folder_of(case, root)), str(config), options
@@ -66,19 +67,23 @@ def folder_of(case, root):
 
 
 def train_cases(cases, root, timeout=1200):
-    """Train, in one launch, those of `cases` that have no results yet. All need the same number of ranks."""
-    cases = [case for case in dict.fromkeys(cases) if not (folder_of(case, root) / "results.npz").exists()]
-    if cases:
+    """Unless the first of `cases` has its results, train all in one launch. They need equally many ranks."""
+    first, *others = dict.fromkeys(cases)
+    finished = folder_of(first, root) / "results.npz"
+    if not finished.exists():
         listing = Path(root, "cases.json")
-        listing.write_text(json.dumps([_run_of(case, root) for case in cases]))
-        run_ranks(ranks_of(cases[0]), Path(__file__).with_name("train_cases.py"), listing, timeout=timeout)
+        listing.write_text(json.dumps([_run_of(case, root) for case in (first, *others)]))
+        script = Path(__file__).with_name("train_cases.py")
+        launch = run_ranks(ranks_of(first), script, listing, timeout=timeout, check=False)
+        # A later case that fails comes first in the launch of its own test.
+        assert finished.exists(), launch.stdout
 
 
 def differences(case, root):
     """The largest differences from the one-rank eager run."""
     folders = folder_of(case, root), folder_of(reference_of(case), root)
     rows, expected_rows = (metrics(folder) for folder in folders)
-    assert [row["iteration"] for row in rows] == list(range(20))
+    assert [row["iteration"] for row in rows] == list(range(UPDATES))
     found = {
         name: max(
             abs(row[key] - expected[key])

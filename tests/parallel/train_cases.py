@@ -11,14 +11,13 @@ from libai.engine import DefaultTrainer, default_setup
 from libai.inference import sample_tokens
 from libai.utils import distributed as dist
 
-trainers = []  # OneFlow can abort if a graph is dropped while other ranks still use theirs
 for folder, config, options in json.loads(Path(sys.argv[1]).read_text()):
     args = default_argument_parser().parse_args(
         ["--config-file", config, f"train.output_dir={folder}", *options]
     )
     cfg = LazyConfig.apply_overrides(LazyConfig.load(config), args.opts)
     default_setup(cfg, args)
-    trainers.append(trainer := DefaultTrainer(cfg))
+    trainer = DefaultTrainer(cfg)
     trainer.train()
     results = {name: dist.tton(p) for name, p in trainer.model.state_dict().items()}
     if hasattr(trainer.model, "GPT_model"):

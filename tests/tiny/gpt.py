@@ -1,6 +1,6 @@
 """The base run of the tests: a 4-layer GPT of width 32, with a global batch of 8 and 4 updates an epoch."""
 
-from configs.common.models.gpt import pretrain_model as model  # noqa: F401
+from configs.common.models.gpt import pretrain_model as model
 from configs.common.models.graph import graph  # noqa: F401
 from configs.common.optim import optim
 from configs.common.train import train

@@ -1,0 +1,113 @@
+import pytest
+from omegaconf import OmegaConf
+
+from libai.config import LazyConfig, get_config
+from libai.engine.plan import _batch_sizes, resolve_length, resolve_plan
+from libai.errors import ConfigError, ModelError
+from libai.utils.mesh import Mesh, assign_layers, parallel_sizes
+
+
+def config(*options):
+    return LazyConfig.apply_overrides(get_config("common/train.py"), options)
+
+
+def sizes(micro, steps, whole, ranks, shrink=False):
+    keys = dict(train_micro_batch_size=micro, num_accumulation_steps=steps, global_batch_size=whole)
+    return _batch_sizes(OmegaConf.create(dict(keys, shrink_micro_batch=shrink)), ranks)
+
+
+def test_the_missing_batch_size_is_derived():
+    assert sizes(4, None, None, 2) == (4, 1)
+    assert sizes(4, 3, None, 2) == sizes(4, None, 24, 2) == sizes(None, 3, 24, 2) == (4, 3)
+    assert sizes(None, None, 24, 2) == (12, 1)
+    assert sizes(8, None, 24, 2, shrink=True) == (6, 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ((4, 2, 24, 2), "train_micro_batch_size=4 train.num_accumulation_steps=3"),
+        ((8, None, 24, 2), "train_micro_batch_size=6 train.num_accumulation_steps=2"),
+        ((None, 5, 24, 2), "num_accumulation_steps \\(5\\)"),
+        ((None, None, 8, 3), "global batch of 9, or one of these data sizes: \\[1, 2, 4, 8\\]"),
+        ((0, None, None, 1), "train_micro_batch_size must be a whole number"),
+        ((None, None, None, 1), "Set train.train_micro_batch_size"),
+    ],
+)
+def test_a_batch_that_does_not_split_is_refused_with_one_that_would(given, message):
+    with pytest.raises(ConfigError, match=message):
+        sizes(*given)
+
+
+def test_the_data_size_fills_the_ranks_and_nothing_is_clamped():
+    assert parallel_sizes(dict(data_parallel_size=1, tensor_parallel_size=2), 8) == (4, 2, 1)
+    assert parallel_sizes(dict(data_parallel_size=None, pipeline_parallel_size=4), 8) == (2, 1, 4)
+    with pytest.raises(
+        ConfigError, match="= 8 ranks, but the run has 4.*tensor_parallel_size=4, pipeline_parallel_size=1"
+    ):
+        parallel_sizes(dict(tensor_parallel_size=8), 4)
+    with pytest.raises(ConfigError, match="data_parallel_size=4"):
+        parallel_sizes(dict(data_parallel_size=2), 4)
+
+
+def test_ranks_count_tensor_then_data_then_stage():
+    mesh = Mesh(2, 2, 2, stage_owners=(0, 1), layer_stages=(0, 1, 1))
+    assert (mesh.get_layer_ranks(0), mesh.get_layer_ranks(-1)) == ([[0, 1], [2, 3]], [[4, 5], [6, 7]])
+    with pytest.raises(ModelError, match="layer_idx=3, but train.dist.pipeline_num_layers is 3"):
+        mesh.get_layer_ranks(3)
+
+
+@pytest.mark.parametrize(
+    ("layers", "owners", "stages"),
+    [(5, (0, 1), "00111"), (8, (0, 1, 2, 3), "00112223"), (8, (0, 1, 1, 0), "00112233")],
+)
+def test_layers_are_shared_out(layers, owners, stages):
+    assert "".join(map(str, assign_layers(dict(pipeline_num_layers=layers), owners))) == stages
+
+
+@pytest.mark.parametrize("custom", [[0, 1, 0, 1], [0, 0, 1], [0, 0, 0, 0], [0, 0, 1, 2], [0, 0, 1, "1"]])
+def test_a_bad_stage_list_is_refused(custom):
+    with pytest.raises(ConfigError, match=r"like \[0, 0, 1, 1\]"):
+        assign_layers(dict(pipeline_num_layers=4, custom_pipeline_stage_id=custom), (0, 1))
+
+
+def test_too_few_layers_are_refused():
+    with pytest.raises(ConfigError, match="4 stages .* only 3 layers.*pipeline_parallel_size=1"):
+        assign_layers(dict(pipeline_num_layers=3), (0, 1, 1, 0))
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("train.dist.pipeline_schedule=dualpipe", "gpipe, 1f1b, interleaved, zero_bubble, dualpipev"),
+        ("train.zero_optimization={enabled:True,stage:4}", "must be 1, 2 or 3"),
+        ("train.dist.device_type=npu", "cpu or cuda"),
+        ("train.start_iter=5", "--resume"),
+        ("train.warmup_ratio=100", "warmup_ratio must be a number from 0 to 1"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_refused(option, message):
+    with pytest.raises(ConfigError, match=message):
+        resolve_plan(config(option))
+
+
+def test_settings_without_effect_are_named():
+    options = (
+        "train.amp.enabled=True",
+        "train.zero_optimization.enabled=True",
+        "train.dist.sequence_parallel=True",
+    )
+    notes = " ".join(resolve_plan(config(*options, "train.dist.pipeline_schedule=gpipe")).notes)
+    assert all(word in notes for word in ("float32", "ZeRO", "Sequence parallelism", "pipeline_schedule"))
+
+
+def test_epochs_become_iterations():
+    cfg = config(
+        "train.global_batch_size=8",
+        "train.train_iter=0",
+        "train.train_epoch=3",
+        "train.warmup_ratio=0.1",
+        "train.evaluation.eval_after_n_epoch=1",
+    )
+    resolve_length(cfg, 79)
+    assert (cfg.train.train_iter, cfg.train.warmup_iter, cfg.train.evaluation.eval_period) == (30, 3, 10)

@@ -1,0 +1,48 @@
+"""A rank's script: gradients are reduced once per update, and ZeRO splits what its stage says."""
+
+import sys
+
+from libai.config import LazyConfig
+from libai.engine import DefaultTrainer
+from libai.engine import trainer as updaters
+from libai.runtime import flow
+from tests.runs import GPT
+
+trainers, before_update = [], []
+apply_gradients = updaters.apply_gradients
+
+
+def run(*options):
+    options = f"train.output_dir={sys.argv[1]}/{len(trainers)}", "model.cfg.hidden_layers=1", *options
+    cfg = LazyConfig.apply_overrides(
+        LazyConfig.load(GPT), ["train.train_iter=1", "train.num_accumulation_steps=2", *options]
+    )
+    trainers.append(trainer := DefaultTrainer(cfg))
+    trainer.train()
+    return trainer, trainer.model.GPT_model.transformer.layers[0].mlp.dense_h_to_4h.weight
+
+
+def noting(optimizer):
+    before_update[:] = [p.grad.sbp for group in optimizer.param_groups for p in group.parameters]
+    return apply_gradients(optimizer)
+
+
+updaters.apply_gradients = noting
+PARTIAL, SPLIT = (flow.sbp.partial_sum,), (flow.sbp.split(0),)
+run("graph.enabled=False")
+assert set(before_update) == {PARTIAL}
+
+job = run()[0].graph_train._full_graph_proto
+signatures = job.job_parallel_view_conf.op_name2nd_sbp_signature_conf
+sums = [
+    signatures[op.name].bn_in_op2nd_sbp["out_0"] for op in job.net.op if op.user_conf.op_type_name == "acc"
+]
+assert len(sums) == len(before_update) and all(
+    s.sbp_parallel[0].HasField("partial_sum_parallel") for s in sums
+)
+
+for stage in 1, 2, 3:
+    trainer, weight = run("graph.enabled=False", f"train.zero_optimization={{enabled:True,stage:{stage}}}")
+    assert trainer.optimizer._state[weight]["exp_avg"].to_local().numel() == weight.numel() // 2
+    assert (SPLIT in before_update) == (stage >= 2)
+    assert weight.to_local().numel() == weight.numel() // (2 if stage == 3 else 1)

@@ -1,0 +1,59 @@
+"""A model as a user would write it, with no thought of layouts and with each trap for a pipeline in it."""
+
+import oneflow as flow
+from oneflow import nn
+
+from libai import layers
+from libai.models.utils import init_method_normal
+from libai.utils import distributed as dist
+
+WIDTH = 16
+
+
+class Block(nn.Module):
+    def __init__(self, dropout, layer_idx):
+        super().__init__()
+        self.layer_idx = layer_idx
+        self.decoder = layers.TransformerLayer(
+            WIDTH,
+            32,
+            2,
+            True,
+            dropout,
+            dropout,
+            dropout,
+            init_method=init_method_normal(0.1),
+            layer_idx=layer_idx,
+        )
+        self.plain = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Dropout(dropout)
+        )
+        self.gain = nn.Parameter(flow.full((WIDTH,), 0.5))
+
+    def forward(self, x, mask, memory):
+        x = self.decoder(x, mask, memory, mask)
+        return x + self.gain * self.plain(x)
+
+
+class UserModel(nn.Module):
+    def __init__(self, hidden_layers=4, dropout=0.0):
+        super().__init__()
+        self.tokens = layers.VocabEmbedding(65, WIDTH, padding_idx=3, init_method=nn.init.xavier_uniform_)
+        self.memory = layers.Conv1D(WIDTH, WIDTH)
+        self.blocks = nn.ModuleList([Block(dropout, index) for index in range(hidden_layers)])
+        self.norm = layers.RMSLayerNorm(WIDTH, layer_idx=-1)
+        self.up = layers.Linear(WIDTH, 32, parallel="col", layer_idx=-1)
+        self.down = layers.Linear(32, WIDTH, parallel="row", layer_idx=-1)
+        nn.init.normal_(self.up.weight, std=0.2)  # on a tensor that is already split
+        self.head, self.loss = layers.LMLogits(65, bias=True), layers.ParallelCrossEntropyLoss()
+
+    def forward(self, input_ids, labels):
+        x = first = self.tokens(input_ids)
+        memory = self.memory(x)  # made in the first stage, read in all
+        self.penalty = (memory * memory).mean()  # kept on self from the first stage to the last
+        mask = (input_ids % 5 != 0).unsqueeze(1).unsqueeze(1)
+        for block in self.blocks:
+            x = block(x, mask, memory)
+        x = self.norm(x + first.to_global(placement=dist.get_layer_placement(-1)))
+        logits = self.head(self.down(flow.relu(self.up(x))) + x, self.tokens.weight)
+        return {"lm_loss": layers.token_mean(self.loss(logits, labels), labels), "penalty_loss": self.penalty}
