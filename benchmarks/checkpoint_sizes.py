@@ -54,7 +54,7 @@ def measured(name, most_extra=None):
     yield
     wait_for_ops()
     peak = status_bytes("VmHWM")
-    peak, extra = np.max(dist.all_gather_py_object((peak, peak - before)), axis=0) / GIB
+    peak, extra = np.max(dist.all_gather_py_object((peak, max(0, peak - before))), axis=0) / GIB
     if dist.is_main_process():
         ranks, seconds = dist.get_world_size(), time.monotonic() - start
         print(

@@ -151,6 +151,9 @@ def on_ranks(args):
     for number in range(args.rounds):
         for turn in turns[number % len(turns) :] + turns[: number % len(turns)]:
             turn()
+        if rank == 0:
+            latest = ", ".join(f"{name} {values[-1]:.2f}" for name, values in sorted(seconds.items()))
+            print(f"round {number + 1}: {latest}", flush=True)
     if peer:
         peer.communicate()
     if rank == 0:
