@@ -1,6 +1,6 @@
 """Train or evaluate from a config: bash train.sh tools/train_net.py CONFIG N [flags] [key=value ...]
 
-To change how training works, copy `main` from libai/engine/main.py and give it a DefaultTrainer subclass.
+To change how training works, copy this file and call main(trainer_class=...) with a DefaultTrainer subclass.
 """
 
 import sys

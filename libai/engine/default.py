@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase
 from libai.errors import DataError
 from libai.evaluation import inference_on_dataset, print_csv_format
 from libai.layers.adopt import adopt
+from libai.layers.initializers import layout_independent_init
 from libai.layers.recompute import recompute_eagerly
 from libai.models.utils.graph_parts import recomputed_blocks
 from libai.optim.update import create_moments
@@ -48,6 +49,13 @@ def build_checkpointer(cfg: Any, model: nn.Module, **checkpointables: Any) -> Ch
     return Checkpointer(model, folder, **{key: settings[key] for key in options}, **checkpointables)
 
 
+def seeded_model(build: Callable[[Any], nn.Module], cfg: Any) -> nn.Module:
+    """`build(cfg)`, with the same initial weights on any layout, also if a subclass builds it by hand."""
+    seed_generators("model", cfg.train.seed)
+    with layout_independent_init():
+        return adopt(build(cfg))
+
+
 class DefaultTrainer(TrainerBase):
     """Call `default_setup(cfg, args)` first, then `DefaultTrainer(cfg).train()`, on every rank."""
 
@@ -66,10 +74,9 @@ class DefaultTrainer(TrainerBase):
         self.auto_scale_hyperparams(cfg, self.train_loader)
         self.max_iter = cfg.train.train_iter
 
-        seed_generators("model", cfg.train.seed)
-        self.model = adopt(self.build_model(cfg))
+        self.model = seeded_model(self.build_model, cfg)
         self.model.train()
-        check_model(self.model, plan.accumulation_steps)
+        check_model(self.model, plan)
         self.optimizer = self.build_optimizer(cfg, self.model)
         check_training_memory(self.optimizer)
         create_moments(self.optimizer)
@@ -103,6 +110,7 @@ class DefaultTrainer(TrainerBase):
         """With `resume`, go on from the last checkpoint. Without, or if there is none, take `train.load_weight`."""
         loaded = self.checkpointer.resume_or_load(self.cfg.train.load_weight, resume=resume)
         self.iter = self.start_iter = loaded.get("iter", 0)
+        self.cfg.dataloader.consumed_samples = self._trainer.consumed_samples
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: state for name, hook in self._named_hooks().items() if (state := hook.state_dict())}

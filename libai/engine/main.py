@@ -7,7 +7,7 @@ from typing import Any
 
 from libai.config import LazyConfig, default_argument_parser
 from libai.data.seeding import seed_generators
-from libai.engine.default import DefaultTrainer, build_checkpointer
+from libai.engine.default import DefaultTrainer, build_checkpointer, seeded_model
 from libai.engine.plan import resolve_plan
 from libai.engine.startup import default_setup
 from libai.errors import ConfigError
@@ -15,24 +15,23 @@ from libai.evaluation import flatten_results_dict
 from libai.utils import distributed as dist
 
 
-def main(args: Any = None) -> None:
+def main(args: Any = None, trainer_class: type[DefaultTrainer] = DefaultTrainer) -> None:
     args = args or default_argument_parser().parse_args()
     cfg = LazyConfig.apply_overrides(LazyConfig.load(args.config_file), args.opts)
     default_setup(cfg, args)
     if args.eval_only:
-        evaluate(cfg, args.resume)
+        evaluate(cfg, args.resume, trainer_class)
     else:
-        DefaultTrainer(cfg).train()
+        trainer_class(cfg).train()
 
 
-def evaluate(cfg: Any, resume: bool) -> None:
+def evaluate(cfg: Any, resume: bool, trainer_class: type[DefaultTrainer]) -> None:
     """Score saved weights on `dataloader.test`, and add the results to eval_metrics.json."""
     seed_generators("data", cfg.train.seed)
-    test_loaders = DefaultTrainer.build_test_loader(cfg, DefaultTrainer.build_tokenizer(cfg))
+    test_loaders = trainer_class.build_test_loader(cfg, trainer_class.build_tokenizer(cfg))
     if not test_loaders:
         raise ConfigError("--eval-only needs a dataloader.test, and the config has none.")
-    seed_generators("model", cfg.train.seed)
-    model = DefaultTrainer.build_model(cfg)
+    model = seeded_model(trainer_class.build_model, cfg)
     checkpointer = build_checkpointer(cfg, model)
     if resume and checkpointer.has_checkpoint() or cfg.train.load_weight:
         checkpointer.resume_or_load(cfg.train.load_weight, resume=resume)
@@ -42,8 +41,8 @@ def evaluate(cfg: Any, resume: bool) -> None:
             "folder that has one. To score the model as it is built, set train.evaluation.allow_initial_weights=True."
         )
     if resolve_plan(cfg).use_graph:
-        model = DefaultTrainer.build_graph(cfg, model, is_train=False)
-    results = flatten_results_dict(DefaultTrainer.test(cfg, test_loaders, model))
+        model = trainer_class.build_graph(cfg, model, is_train=False)
+    results = flatten_results_dict(trainer_class.test(cfg, test_loaders, model))
     if dist.is_main_process():
         row = {key: float(value) if math.isfinite(value) else None for key, value in results.items()}
         with Path(cfg.train.output_dir, "eval_metrics.json").open("a", encoding="utf-8") as file:

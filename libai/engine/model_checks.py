@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from libai.errors import ModelError
+from libai.engine.plan import RunPlan
+from libai.errors import ConfigError, ModelError
 from libai.optim.update import trainable_parameters, update_sbp
+from libai.pipeline.sequential import PipelineLayer
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 from libai.utils import shards
@@ -14,7 +16,7 @@ from libai.utils.memory import require_memory
 logger = logging.getLogger(__name__)
 
 
-def check_model(model: nn.Module, accumulation_steps: int) -> None:
+def check_model(model: nn.Module, plan: RunPlan) -> None:
     mesh = dist.get_dist_util()
     logger.info(
         "Model: %s, %s parameters", type(model).__name__, f"{sum(p.numel() for p in model.parameters()):,}"
@@ -29,8 +31,13 @@ def check_model(model: nn.Module, accumulation_steps: int) -> None:
                 f"but the model's highest layer_idx is {max(indices, default=0)}. Give the layers their layer_idx, "
                 "and set that key to their number."
             )
+    if isinstance(model, PipelineLayer) and model.micro_batch_size not in (None, plan.micro_batch_size):
+        raise ConfigError(
+            f"The PipelineLayer has micro_batch_size={model.micro_batch_size}, but train.train_micro_batch_size "
+            f"is {plan.micro_batch_size}. Change one of them."
+        )
     batch_norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
-    if mesh.data_parallel_size * accumulation_steps > 1 and any(
+    if mesh.data_parallel_size * plan.accumulation_steps > 1 and any(
         isinstance(m, batch_norms) for m in model.modules()
     ):
         logger.warning(

@@ -1,6 +1,5 @@
 """The run plan: sizes of batch, mesh and schedule, resolved and checked once, before any work."""
 
-import copy
 import logging
 import math
 from collections.abc import Iterator
@@ -200,18 +199,21 @@ def resolve_length(cfg: Any, dataset_size: int | None) -> None:
         train.checkpointer.period = iterations(epochs, "checkpointer.save_model_after_n_epoch")
     if epochs := train.evaluation.eval_after_n_epoch:
         train.evaluation.eval_period = iterations(epochs, "evaluation.eval_after_n_epoch")
+    _resolve_schedule(cfg)
 
 
 def schedule_config(cfg: Any) -> Any:
-    """The lazy learning-rate schedule with the run's lengths filled in; None for a constant rate."""
-    node, train = try_get_key(cfg, "lr_scheduler"), cfg.train
+    """The lazy learning-rate schedule; None for a constant rate."""
+    node = try_get_key(cfg, "lr_scheduler")
+    return cfg.train.scheduler if node is None else node
+
+
+def _resolve_schedule(cfg: Any) -> None:
+    node, train = schedule_config(cfg), cfg.train
     if node is None:
-        node = train.scheduler
-    elif train.scheduler is not None:
+        return
+    if node is not train.scheduler and train.scheduler is not None:
         logger.info("The top-level lr_scheduler is used, and train.scheduler is not.")
-    if node is None:
-        return None
-    node = copy.deepcopy(node)
     takes = parameters(resolve_target(node["_target_"]))
     for key, value in ("max_iter", train.train_iter), ("warmup_iter", train.warmup_iter):
         if key in takes and node.get(key) is None:
@@ -220,11 +222,7 @@ def schedule_config(cfg: Any) -> Any:
             logger.info("The schedule's own %s=%s is used, not the run's %s.", key, node[key], value)
     if train.warmup_iter and "warmup_iter" not in takes:
         logger.warning("train.warmup_ratio has no effect: the schedule takes no warmup_iter.")
-    if (milestones := node.get("milestones")) is not None and "max_iter" in takes:
-        if not all(0 <= fraction < 1 for fraction in milestones):
-            raise ConfigError(
-                f"The schedule's milestones are fractions of the run, in [0, 1), not {list(milestones)}."
-            )
-        del node["milestones"]
-        node["milestones"] = [int(round(fraction * train.train_iter, 9)) for fraction in milestones]
-    return node
+    if node.get("milestones") is not None:
+        node.milestones = tuple(
+            int(round(m * train.train_iter, 9)) if 0 < m < 1 else m for m in node.milestones
+        )

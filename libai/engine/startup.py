@@ -156,6 +156,7 @@ def _rerunnable(cfg: Any, plan: RunPlan) -> Any:
     )
     saved.train.dist.data_parallel_size = None
     saved.train.pop("resume", None)
+    saved.dataloader.pop("consumed_samples", None)
     return saved
 
 

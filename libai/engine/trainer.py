@@ -10,12 +10,14 @@ from typing import Any
 from libai.data import seek
 from libai.data.seeding import seed_generators
 from libai.engine.hook_base import HookBase
-from libai.errors import DataError, TrainingError
+from libai.errors import ConfigError, DataError, TrainingError
 from libai.layers.micro_batch import count_rows
 from libai.models.contract import mean_over_ranks
+from libai.models.utils import GraphBase
 from libai.optim.update import apply_gradients, split_gradients_at_once
 from libai.pipeline.runner import Runner
 from libai.runtime import flow
+from libai.utils import distributed as dist
 from libai.utils import shards
 from libai.utils.events import EventStorage, get_event_storage
 
@@ -98,13 +100,15 @@ class _Updater(TrainerBase):
         super().__init__()
         self.data_loader, self.grad_acc_steps = data_loader, grad_acc_steps
         self.seed = self.consumed_samples = self.consumed_tokens = 0
+        self.consumed_rows = 0  # these number the dropout masks; a collate_fn may make several of a sample
         self._batches: Iterator[Any] | None = None
 
     def state_dict(self) -> dict[str, int]:
-        return {"samples": self.consumed_samples, "tokens": self.consumed_tokens}
+        return {"samples": self.consumed_samples, "rows": self.consumed_rows, "tokens": self.consumed_tokens}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self.consumed_samples, self.consumed_tokens = state["samples"], state["tokens"]
+        self.consumed_rows = state["rows"]
         seek(self.data_loader, self.consumed_samples)
         self._batches = None
 
@@ -131,7 +135,10 @@ class _Updater(TrainerBase):
                 f"The gradient norm is {grad_norm} at iteration {storage.iter}. Lower optim.lr."
             )
         storage.put_scalar("grad_norm", grad_norm)
-        storage.samples = self.consumed_samples = self.consumed_samples + sum(map(count_rows, batches))
+        rows, size = sum(map(count_rows, batches)), getattr(self.data_loader, "batch_size", None)
+        self.consumed_rows += rows
+        self.consumed_samples += len(batches) * size * dist.get_data_parallel_size() if size else rows
+        storage.samples = self.consumed_samples
         storage.tokens = self.consumed_tokens = self.consumed_tokens + sum(map(_count_tokens, batches))
 
     def _update(self, batches: Sequence[Batch]) -> tuple[Mapping[str, Any], float]:
@@ -151,17 +158,21 @@ class EagerTrainer(_Updater):
         split_gradients_at_once(optimizer)
 
     def _update(self, batches: Sequence[Batch]) -> tuple[Mapping[str, Any], float]:
-        outputs = self.runner(batches, self.seed, self.consumed_samples)
+        outputs = self.runner(batches, self.seed, self.consumed_rows)
         return outputs, apply_gradients(self.optimizer)
 
 
 class GraphTrainer(_Updater):
     def __init__(self, graph: Any, data_loader: Any, grad_acc_steps: int = 1) -> None:
         super().__init__(data_loader, grad_acc_steps)
+        if not isinstance(graph, GraphBase):
+            raise ConfigError(
+                f"The training graph {type(graph).__name__} must derive from libai.models.utils.GraphBase."
+            )
         self.graph = graph
 
     def _update(self, batches: Sequence[Batch]) -> tuple[Mapping[str, Any], float]:
-        self.graph.seed, self.graph.first_sample = self.seed, self.consumed_samples
+        self.graph.seed, self.graph.first_sample = self.seed, self.consumed_rows
         outputs = self.graph(
             **{name: _joined(name, [batch[name] for batch in batches]) for name in batches[0]}
         )

@@ -1,36 +1,21 @@
 """One pass over a test set, on any layout, in which each sample counts exactly once."""
 
-import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from libai.evaluation.base import DatasetEvaluator, DatasetEvaluators
+from libai.layers.adopt import map_tensors
 from libai.layers.micro_batch import count_rows
-from libai.models.contract import Outputs, run_model, sum_over_ranks
+from libai.models.contract import Outputs, evaluation_mode, run_model, sum_over_ranks
+from libai.models.utils import GraphBase
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 from libai.utils import shards
 from libai.utils.logger import log_every_n_seconds
 
 logger = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def inference_context(model: Any) -> Iterator[None]:
-    """Evaluation mode without gradients, for a module or a graph of one. Each layer gets its own mode back."""
-    root = model if isinstance(model, nn.Module) else model.model.to(nn.Module)
-    modes = {module: module.training for module in root.modules()}
-    root.eval()
-    try:
-        with flow.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def inference_on_dataset(
@@ -60,77 +45,59 @@ def inference_on_dataset(
             logger.info(
                 "train.evaluation.eval_iter limits this to %d of %d samples", limit, len(data_loader.dataset)
             )
-    seen = 0
-    with inference_context(model):
+    module = model if isinstance(model, nn.Module) else model.model.to(nn.Module)
+    # A graph has one input shape, and padding would enter the model's means, so a short batch runs eagerly.
+    for_short = module if getattr(type(model), "build", None) is GraphBase.build else model
+    seen = full = 0
+    with evaluation_mode(module):
         for data in batches:
-            fields = get_batch(data, input_placement_device)
+            fields = _with_whole_lists(get_batch(data, input_placement_device))
             rows, ranks = count_rows(fields), dist.get_data_parallel_size()
-            real = np.arange(rows)
-            if remaining is not None:
-                # Each data rank's real rows come first in its block.
-                own = min(remaining, rows // ranks)
+            full = full or rows
+            if remaining is not None and ranks > 1:
+                # Each data rank's real rows come first in its block, and then the sampler's padding.
+                counts = _by_data_rank(own := min(remaining, rows // ranks))
                 remaining -= own
-                counts = dist.all_gather_array(np.array([own]))[:: dist.get_tensor_parallel_size(), 0][:ranks]
-                real = np.concatenate(
-                    [rank * (rows // ranks) + np.arange(n) for rank, n in enumerate(counts)]
-                )
-            inputs, outputs = _score(model, fields, real, max(rows, batch_size))
+                if sum(counts) < rows:
+                    fields = _take(
+                        fields,
+                        [rank * (rows // ranks) + i for rank, n in enumerate(counts) for i in range(n)],
+                    )
+                    rows = sum(counts)
+            inputs, outputs = _gathered(fields, run_model(model if rows == full else for_short, fields))
             if dist.is_main_process():
                 evaluator.process(inputs, outputs)
             if seen:
                 log_every_n_seconds(logging.INFO, f"Evaluated {seen} samples", n=30)
-            seen += len(real)
+            seen += rows
     return dist.broadcast_py_object(dict(evaluator.evaluate() or {}))
 
 
-def _take(fields: Mapping[str, Any], rows: np.ndarray) -> dict[str, Any]:
-    """The given rows of a global batch, as a global batch."""
-
-    def take(x: flow.Tensor) -> flow.Tensor:
-        whole = dist.tton(x)[rows]
-        held = shards.slices_of(whole.shape, x.placement, x.sbp, dist.get_rank())
-        local = flow.tensor(np.ascontiguousarray(whole[held or ()]), dtype=x.dtype)
-        return shards.from_local(local, whole.shape, x.placement, x.sbp)
-
-    return {name: take(x) if isinstance(x, flow.Tensor) else x for name, x in fields.items()}
-
-
-def _score(model: Any, fields: dict[str, Any], real: np.ndarray, size: int) -> tuple[dict, Outputs]:
-    """Inputs and outputs of the `real` rows, as local tensors on rank 0."""
-    padding = size - len(real)
-    if padding:  # a graph has one input shape
-        fields = _take(fields, np.concatenate([real, np.full(padding, real[0])]))
-    outputs = run_model(model, fields)
-    scalars = [
-        key
-        for key, x in outputs.items()
-        if isinstance(x, flow.Tensor) and x.numel() == 1 and x.ndim < (size > 1) + 1
+def _by_data_rank(value: Any) -> list:
+    return dist.all_gather_py_object(value)[:: dist.get_tensor_parallel_size()][
+        : dist.get_data_parallel_size()
     ]
-    sums, weights = _weighted(outputs, scalars, size)
-    if padding and scalars:
-        # A scalar is a mean that has the padding in it. A batch of nothing but padding tells how much.
-        padded = _weighted(run_model(model, _take(fields, np.zeros(size, int))), scalars, size)
-        sums, weights = sums - padded[0] * padding / size, weights - padded[1] * padding / size
-
-    def trimmed(x: Any) -> Any:
-        if not isinstance(x, flow.Tensor):
-            return x
-        x = dist.tensor_to_rank0(x, device="cpu", to_local=True)
-        by_row = padding and dist.is_main_process() and x.ndim and x.shape[0] % size == 0
-        return x[: x.shape[0] // size * len(real)] if by_row else x
-
-    means = {
-        key: flow.tensor(s / w if w > 1e-6 else 0.0) for key, s, w in zip(scalars, sums, weights, strict=True)
-    }
-    results = {key: means[key] if key in means else trimmed(x) for key, x in outputs.items()}
-    inputs = {name: trimmed(x) for name, x in fields.items()}
-    return inputs, Outputs(results, dict(zip(scalars, weights.tolist(), strict=True)))
 
 
-def _weighted(outputs: Outputs, keys: list[str], rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each scalar, its value times its weight, and that weight: scored tokens, or else rows."""
-    counted = [key for key in keys if key in outputs.weights]
-    totals = sum_over_ranks([outputs[key] for key in keys] + [outputs.weights[key] for key in counted])
-    counts = dict(zip(counted, totals[len(keys) :], strict=True))
-    weights = np.array([counts.get(key, rows) for key in keys], np.float64)
-    return np.array(totals[: len(keys)]) * weights, weights
+def _with_whole_lists(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A field that is no tensor, such as a reference text, comes as a list of this data rank's rows."""
+    return {name: sum(_by_data_rank(x), []) if isinstance(x, list) else x for name, x in fields.items()}
+
+
+def _take(fields: Mapping[str, Any], rows: list[int]) -> dict[str, Any]:
+    """The given rows of a global batch. They need not divide, so every rank gets them all."""
+
+    def take(x: Any) -> Any:
+        if isinstance(x, flow.Tensor):
+            whole = flow.tensor(dist.tton(x)[rows], dtype=x.dtype)
+            return shards.from_local(whole, whole.shape, x.placement, dist.get_broadcast_sbp())
+        return [x[row] for row in rows] if isinstance(x, list) else x
+
+    return {name: take(x) for name, x in fields.items()}
+
+
+def _gathered(fields: Mapping[str, Any], outputs: Outputs) -> tuple[dict[str, Any], Outputs]:
+    """Inputs and outputs as local tensors on rank 0."""
+    weights = dict(zip(outputs.weights, sum_over_ranks(list(outputs.weights.values())), strict=True))
+    inputs, results = map_tensors(lambda x: dist.tensor_to_rank0(x, "cpu", to_local=True), (fields, outputs))
+    return inputs, Outputs(results, weights)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from libai.errors import ConfigError, ModelError
-from libai.evaluation.loop import inference_context
-from libai.models.contract import run_model
+from libai.models.contract import evaluation_mode, run_model
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 from libai.utils import shards
@@ -32,7 +31,7 @@ def sample_tokens(
             f"Sampling needs a prompt and a temperature of at least 0, not {prompt!r} and {temperature}."
         )
     tokens, rng = list(prompt), np.random.default_rng(seed)
-    with inference_context(model):
+    with evaluation_mode(model):
         for _ in range(count):
             row = flow.tensor([tokens[-context:]], dtype=flow.int64)
             ids = shards.from_local(row, row.shape, dist.get_layer_placement(0), dist.get_broadcast_sbp())

@@ -49,7 +49,11 @@ def token_mean(
     total = (losses * (weights if weights.shape == losses.shape else weights.reshape(losses.shape))).sum()
 
     micro = current_micro_batch()
-    name = next((name for name, field in micro.fields.items() if field is source), None) if micro else None
+    name = (
+        next((name for name, field in micro.fields.items() if field is micro.original_of(source)), None)
+        if micro
+        else None
+    )
     if micro is not None and (scored := micro.scored.get(f"{kind}_{name}")) is not None:
         return total / (_beside(scored, losses).sum() if isinstance(scored, flow.Tensor) else scored)
     if micro is not None and micro.num_in_update > 1:

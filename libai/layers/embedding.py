@@ -54,7 +54,13 @@ class Embedding(nn.Module):
             weight = flow._C.amp_white_identity(weight)
         rows = flow._C.gather(weight, ids, axis=0)
         if self._tensor_sbp != sharding.WHOLE:
-            rows = sharding.leave_tensor_parallel(rows)
+            # OneFlow cannot add up half-precision tensors across CPU ranks.
+            wide = (
+                flow.float32
+                if rows.dtype in (flow.bfloat16, flow.float16) and not rows.is_cuda
+                else rows.dtype
+            )
+            rows = sharding.leave_tensor_parallel(rows.to(wide)).to(rows.dtype)
         if self.padding_idx is not None and rows.requires_grad:
             padding = (ids == self.padding_idx).unsqueeze(-1).to(rows.dtype)
             rows = rows * (1 - padding) + rows.detach() * padding

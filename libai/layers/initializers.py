@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from libai.data.seeding import seed_generators
 from libai.runtime import flow
 from libai.utils import distributed as dist
 from libai.utils import shards
@@ -89,12 +90,12 @@ def initialize(tensor: flow.Tensor, init_method: InitMethod) -> flow.Tensor:
         whole = flow.zeros(
             tuple(tensor.shape), dtype=flow.float64 if tensor.dtype == flow.float64 else flow.float32
         )
-        flow.manual_seed(seed)
+        seed_generators("parameter", seed)
         with flow.no_grad():
             init_method(whole)
         local = tensor.detach().to_local()
         local.copy_(whole[slices].contiguous().to(local.device, local.dtype))
-    flow.manual_seed(seed + 1)
+    seed_generators("after parameter", seed)  # also on the ranks that drew nothing
     return tensor
 
 

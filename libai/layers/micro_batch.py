@@ -27,6 +27,7 @@ class MicroBatch:
     scored: Mapping[str, Any] = field(default_factory=dict)
     num_in_update: int = 1
     number: int = 0  # that of the first row, in eager mode
+    original_of: Callable[[flow.Tensor], flow.Tensor] = lambda x: x  # a graph copies some inputs
     recomputed: int = 0  # blocks so far that will be run again
     draws: int = 0  # random draws so far: each gets a stream of its own
     faults: list[tuple[str, flow.Tensor]] = field(default_factory=list)  # a message, and how often it applies

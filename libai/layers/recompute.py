@@ -8,9 +8,11 @@ from typing import Any
 from libai.errors import ModelError
 from libai.layers.adopt import map_tensors, moved, wrap_forward
 from libai.layers.micro_batch import current_micro_batch
+from libai.layers.module_tensors import Slot, changes, held_by, running_statistics, tensors_in
 from libai.layers.transformer_layer import TransformerLayer
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
+from libai.utils import shards
 
 
 def _placements(module: nn.Module) -> set[Any]:
@@ -50,13 +52,7 @@ def recompute_eagerly(block: nn.Module) -> None:
     placement = None if parameter is None else parameter.placement
     if layer_idx is not None:
         placement = dist.get_layer_placement(layer_idx)
-    wrap_forward(block, functools.partial(_recomputed, placement))
-
-
-def _tensors(value: Any) -> list[flow.Tensor]:
-    found: list[flow.Tensor] = []
-    map_tensors(found.append, value)
-    return found
+    wrap_forward(block, functools.partial(_recomputed, block, placement))
 
 
 def _with_tensors(value: Any, tensors: Any) -> Any:
@@ -64,13 +60,13 @@ def _with_tensors(value: Any, tensors: Any) -> Any:
     return map_tensors(lambda _: next(remaining), value)
 
 
-def _recomputed(placement: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     micro = current_micro_batch()
-    if micro is None or not flow.is_grad_enabled() or any(x.is_lazy for x in _tensors((args, kwargs))):
+    if micro is None or not flow.is_grad_enabled() or any(x.is_lazy for x in tensors_in((args, kwargs))):
         return forward(*args, **kwargs)
     if placement is not None and dist.get_dist_util().num_stages > 1:
         args, kwargs = moved((args, kwargs), placement)  # the pipeline is cut here, outside what runs twice
-    inputs = _tensors((args, kwargs))
+    inputs = tensors_in((args, kwargs))
     trains = [x.requires_grad for x in inputs]
     if not any(trains):
         return forward(*args, **kwargs)  # no backward pass would come back to this call
@@ -79,6 +75,8 @@ def _recomputed(placement: Any, forward: Callable[..., Any], args: Any, kwargs: 
     seed = hash((micro.seed, micro.number, micro.recomputed)) % 2**31
     micro.recomputed += 1
 
+    slots: list[Slot] = []
+
     def run(tensors: Any) -> Any:
         flow.manual_seed(seed)  # for the block's own random ops; our dropout repeats by itself
         args, kwargs = _with_tensors(call, tensors)
@@ -86,23 +84,45 @@ def _recomputed(placement: Any, forward: Callable[..., Any], args: Any, kwargs: 
 
     def first_run(ctx: Any, *tensors: flow.Tensor) -> Any:
         ctx.save_for_backward(*tensors)  # OneFlow releases a node only if it has saved something
-        results.append(run(tensors))
-        return tuple(y.detach() for y in _tensors(results[0]))  # fresh tensors: an output may be an input
+        before, returned = held_by(block.modules()), run(tensors)
+        # What the block leaves on `self`, such as an auxiliary loss, is an output too.
+        for (module, name), (value, _) in changes(before, held_by(block.modules())).items():
+            if before.get((module, name), [None])[0] is value:
+                raise ModelError(
+                    f"{type(module).__name__}.{name} is a {type(value).__name__} that forward changes in place, "
+                    "which recomputation would do twice. Return the tensors, or assign a new one each time."
+                )
+            slots.append((module, name))
+        results.append((returned, _read(slots)))
+        return tuple(y.detach() for y in tensors_in(results[0]))  # fresh tensors: an output may be an input
 
     def second_run(ctx: Any, *gradients: flow.Tensor) -> Any:
-        leaves = [x.detach().requires_grad_(flag) for x, flag in zip(_tensors(call), trains, strict=True)]
+        leaves = [x.detach().requires_grad_(flag) for x, flag in zip(tensors_in(call), trains, strict=True)]
+        current, statistics = _read(slots), {buffer: buffer.clone() for buffer in running_statistics(block)}
         with flow.enable_grad(), dataclasses.replace(replay).activate():
-            outputs = _tensors(run([flow._C.identity(x) if x.requires_grad else x for x in leaves]))
+            returned = run([flow._C.identity(x) if x.requires_grad else x for x in leaves])
+        outputs = tensors_in((returned, _read(slots)))
+        _write(slots, current)
         pairs = [
-            pair
-            for pair in zip(outputs, gradients, strict=True)
-            if pair[0].requires_grad and pair[1] is not None
+            (y, dy) for y, dy in zip(outputs, gradients, strict=True) if y.requires_grad and dy is not None
         ]
         flow.autograd.backward([y for y, _ in pairs], [dy for _, dy in pairs])
+        for buffer, value in statistics.items():
+            shards.copy_into(buffer, value)
         return tuple(flow.zeros_like(x) if x.requires_grad and x.grad is None else x.grad for x in leaves)
 
     # Not a Function subclass: a class is a reference cycle, which would hold the inputs until the next collection.
-    outputs = flow._oneflow_internal.autograd.AutogradFunctionBase.apply(
-        "Recompute", first_run, second_run, *inputs
-    )
-    return _with_tensors(results.pop(), [outputs] if isinstance(outputs, flow.Tensor) else outputs)
+    apply = flow._oneflow_internal.autograd.AutogradFunctionBase.apply
+    outputs = tensors_in(apply("Recompute", first_run, second_run, *inputs))
+    returned, left = _with_tensors(results.pop(), outputs)
+    _write(slots, left)
+    return returned
+
+
+def _read(slots: list[Slot]) -> list[Any]:
+    return [vars(module)[name] for module, name in slots]
+
+
+def _write(slots: list[Slot], values: list[Any]) -> None:
+    for (module, name), value in zip(slots, values, strict=True):
+        vars(module)[name] = value

@@ -1,7 +1,8 @@
 """What the trainer asks of a model: keywords in, a dict out, and in training a loss among scalars."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,10 @@ def total_loss(outputs: Mapping[str, Any]) -> flow.Tensor:
     total = losses[0]
     if len(losses) > 1:
         last = dist.get_layer_placement(-1)
+        if key := next((key for key, x in outputs.items() if "loss" in key and x.is_local), ""):
+            raise ModelError(
+                f"The loss {key!r} is a local tensor. Compute it from the model's tensors, or leave it out."
+            )
         losses = [x.to_global(sbp=dist.get_broadcast_sbp()).to_global(placement=last).sum() for x in losses]
         total = sum(losses[1:], losses[0])
     if not total.requires_grad:
@@ -109,6 +114,19 @@ def raise_faults(faults: Sequence[tuple[str, flow.Tensor]], batches: Sequence[Ma
             spans.setdefault(name, []).extend((int(values.min()), int(values.max())))
     seen = ", ".join(f"{name} runs from {min(span)} to {max(span)}" for name, span in spans.items())
     raise DataError(f"{message}. In this batch, {seen}. Do the tokenizer and the model's vocab_size agree?")
+
+
+@contextlib.contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients. Afterwards each layer has its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with flow.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def run_model(model: Callable[..., Any], fields: Mapping[str, Any]) -> Outputs:

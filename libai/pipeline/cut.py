@@ -50,6 +50,8 @@ class Passage(greenlet):
         super().__init__()
         self._forward, self._tied = forward, tied
         self.stage = 0
+        # After a move against the pipeline, the rest is ordinary moves with one ordinary backward pass.
+        self._turned_back = False
         self._copies: dict[tuple[int, Any], tuple[flow.Tensor, flow.Tensor]] = {}
         # By receiving stage: what was sent, the stage that sent it, and the leaf that arrived.
         self._received: dict[int, list[tuple[flow.Tensor, int, flow.Tensor]]] = defaultdict(list)
@@ -63,12 +65,14 @@ class Passage(greenlet):
 
     def move(self, x: flow.Tensor, placement: Any) -> flow.Tensor:
         """`x` as the stage that `placement` stands for should see it."""
-        target = self._stage_at(placement)
-        if target is None or target < self.stage:
-            return x  # not along the pipeline: an ordinary move, with an ordinary backward pass
-        trains = x.requires_grad and flow.is_grad_enabled()
+        target, trains = self._stage_at(placement), x.requires_grad and flow.is_grad_enabled()
         if isinstance(x, nn.Parameter):
-            return x if x.placement == placement else self._tied.copy(x, placement)
+            return x if target is None or x.placement == placement else self._tied.copy(x, placement)
+        if target is None or target < self.stage:
+            self._turned_back |= trains and x.placement != placement
+            return x
+        if self._turned_back:
+            return x
         source = self._stage_holding(x)
         advances = trains and target > self.stage
         if source is None or (x.placement == placement and not advances):
@@ -109,7 +113,9 @@ class Passage(greenlet):
             # then runs through that stage's graph, which must survive for its own backward pass.
             owners = dist.get_dist_util().stage_owners
             outputs, gradients = (list(side) for side in zip(*roots, strict=True))
-            flow.autograd.backward(outputs, gradients, retain_graph=owners[stage] in owners[:stage])
+            flow.autograd.backward(
+                outputs, gradients, retain_graph=self._turned_back or owners[stage] in owners[:stage]
+            )
 
     def send_gradients(self, stage: int) -> None:
         for x, source, leaf in self._received[stage]:

@@ -5,19 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from libai.errors import ModelError
-from libai.runtime import flow, nn
-
-Slot = tuple[nn.Module, str]
-_BOOKKEEPING = frozenset(vars(nn.Module()))
-
-
-def _tensors(value: Any, depth: int = 3) -> list[flow.Tensor]:
-    if isinstance(value, flow.Tensor):
-        return [value]
-    if depth and isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in _tensors(item, depth - 1)]
-    return []
+from libai.layers.module_tensors import Held, changes, held_by, same_tensors, tensors_in
+from libai.runtime import nn
 
 
 class ModuleState:
@@ -28,20 +17,12 @@ class ModuleState:
 
     def __init__(self, model: nn.Module) -> None:
         self._names = {module: name or type(model).__name__ for name, module in model.named_modules()}
-        self._written: dict[int, dict[Slot, tuple[Any, list[flow.Tensor]]]] = defaultdict(dict)
-        self._now = self._read()
-
-    def _read(self) -> dict[Slot, tuple[Any, list[flow.Tensor]]]:
-        return {
-            (module, name): (value, tensors)
-            for module in self._names
-            for name in vars(module).keys() - _BOOKKEEPING
-            if (tensors := _tensors(value := vars(module)[name]))
-        }
+        self._written: dict[int, Held] = defaultdict(dict)
+        self._now = held_by(self._names)
 
     def run(self, micro_batch: int, proceed: Callable[[], Any]) -> None:
         for (module, name), (value, tensors) in self._written[micro_batch].items():
-            if not _same(_tensors(value), tensors):
+            if not same_tensors(tensors_in(value), tensors):
                 raise ModelError(
                     f"{self._names[module]}.{name} is a {type(value).__name__} in which forward keeps tensors "
                     "from one pipeline stage to the next, so micro-batches overwrite each other's. Pass the "
@@ -50,14 +31,8 @@ class ModuleState:
             vars(module)[name] = value
             self._now[module, name] = value, tensors
         proceed()
-        before, self._now = self._now, self._read()
-        for slot, (value, tensors) in self._now.items():
-            if slot not in before or not _same(before[slot][1], tensors):
-                self._written[micro_batch][slot] = value, tensors
+        before, self._now = self._now, held_by(self._names)
+        self._written[micro_batch].update(changes(before, self._now))
 
     def forget(self, micro_batch: int) -> None:
         self._written.pop(micro_batch, None)
-
-
-def _same(left: list[flow.Tensor], right: list[flow.Tensor]) -> bool:
-    return len(left) == len(right) and all(a is b for a, b in zip(left, right, strict=True))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from libai.errors import ConfigError, DataError, TrainingError
-from libai.layers.adopt import adopt, moved
+from libai.layers.adopt import adopt, map_tensors, moved
 from libai.layers.initializers import layout_independent_init
 from libai.models.contract import mean_over_ranks
 from libai.optim.update import apply_gradients
@@ -89,7 +89,10 @@ class PipelineLayer(nn.Module):
         self._seed, self._samples = dist.broadcast_py_object(flow.initial_seed()), 0
 
     def forward(self, inputs: Any, labels: flow.Tensor | None = None) -> dict[str, Any]:
-        x = inputs
+        x = map_tensors(
+            lambda x: x if x.is_global else dist.convert_to_distributed_default_setting(x), (inputs, labels)
+        )
+        x, labels = x
         for index, layer in enumerate(self.layers):
             x = moved(x, dist.get_layer_placement(index))
             x = layer(*x) if isinstance(x, tuple) else layer(x)

@@ -237,3 +237,42 @@ def test_a_subclass_can_replace_parts_and_hooks_see_each_update(tmp_path):
 def test_a_model_that_cannot_fit_is_refused_with_its_size(tmp_path):
     with pytest.raises(ModelError, match=r"11920.9 GiB for a parameter of shape \(100000000000, 32\)"):
         DefaultTrainer(load(tmp_path, "model.cfg.vocab_size=100000000000"))
+
+
+def test_hooks_may_freeze_thaw_and_assign_parameters_in_both_modes(tmp_path):
+    def meddle(trainer):
+        weight, bias = trainer.model.linear.parameters()
+        weight.requires_grad = trainer.iter != 1
+        bias.data = bias.data * 0.5
+
+    for mode in "True", "False":
+        trainer = DefaultTrainer(regression(tmp_path / mode, f"graph.enabled={mode}", "optim.lr=0.1"))
+        trainer.register_hooks([hooks.CallbackHook(before_step=meddle)])
+        trainer.train()
+    np.testing.assert_allclose(column(tmp_path / "True"), column(tmp_path / "False"), rtol=1e-5)
+
+
+def test_graphs_work_in_a_loop_of_ones_own(tmp_path):
+    options = "dropout.p=0.1", "train.warmup_ratio=0.5"
+    DefaultTrainer(load(tmp_path / "trainer", *options)).train()
+    parts = DefaultTrainer(load(tmp_path / "own", *options))
+    assert (parts.cfg.train.scheduler.max_iter, parts.cfg.train.scheduler.warmup_iter) == (4, 2)
+    parts.graph_train.seed, losses = parts.cfg.train.seed, []
+    for _, data in zip(range(4), parts.train_loader, strict=False):
+        batch = parts.get_batch(data)
+        losses.append(float(dist.tton(parts.graph_train(**batch)["lm_loss"])))
+    assert losses == column(tmp_path / "trainer")
+    scored = dist.tton(parts.graph_eval(**batch)["lm_loss"])  # while the model is in training mode
+    assert scored == pytest.approx(dist.tton(parts.model.eval()(**batch)["lm_loss"]), rel=1e-5)
+
+
+def twice(samples):
+    return Instance.stack(samples + samples)
+
+
+def test_the_data_position_counts_samples_and_not_rows(tmp_path):
+    cfg = load(tmp_path, "graph.enabled=False")
+    cfg.dataloader.train.collate_fn = twice
+    trainer = DefaultTrainer(cfg)
+    trainer.train()
+    assert trainer.state_dict()["progress"]["samples"] == 32

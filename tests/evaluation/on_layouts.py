@@ -8,9 +8,9 @@ import pytest
 from omegaconf import DictConfig
 
 from libai.config import LazyCall
-from libai.data import build_nlp_test_loader
+from libai.data import Instance, build_nlp_test_loader
 from libai.engine import DefaultTrainer
-from libai.evaluation import ClsEvaluator, PPLEvaluator, inference_on_dataset
+from libai.evaluation import ClsEvaluator, DatasetEvaluator, PPLEvaluator, inference_on_dataset
 from libai.models import GPTForPreTraining, build_model
 from libai.models.utils import GraphBase
 from libai.runtime import flow
@@ -28,6 +28,22 @@ SIZES = dict(
     initializer_range=0.5,
 )
 graphs = []
+
+
+class Named(Points):
+    def __getitem__(self, index):
+        return Instance(name=f"row {index}", **super().__getitem__(index).get_fields())
+
+
+class Pairs(DatasetEvaluator):
+    def reset(self):
+        self.labels = {}
+
+    def process(self, inputs, outputs):
+        self.labels.update(zip(inputs["name"], inputs["labels"].tolist(), strict=True))
+
+    def evaluate(self):
+        return self.labels
 
 
 def score(model, dataset, evaluators):
@@ -54,4 +70,6 @@ for layout, owners in map(json.loads, sys.argv[1:]):
             results = score(classifying, points, [ClsEvaluator(topk=(1,)), PPLEvaluator()])
             assert results["Acc@1"] == pytest.approx(100 * (scores.argmax(1) == points.y).mean())
             assert results["loss"] == pytest.approx(token_losses(scores, points.y).mean(), rel=1e-5)
+    pairs = score(classifier, Named(7), Pairs())
+    assert pairs == {f"row {index}": int(label) for index, label in enumerate(Named(7).y)}
 dist.synchronize()

@@ -32,6 +32,7 @@ LAYOUT = {
     r"recompute": "train.activation_checkpoint.enabled=True",
     r"stages=(.*)": "train.dist.custom_pipeline_stage_id=[{}]",
     f"({'|'.join(SCHEDULES)})": "train.dist.pipeline_schedule={}",
+    r"staged": "model._target_=tests.tiny.user_model.Staged",
     r"graph": "graph.enabled=True",
     r"eager": "graph.enabled=False",
     r"(.*\..*=.*)": "{}",

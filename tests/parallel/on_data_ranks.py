@@ -2,11 +2,15 @@
 
 import sys
 
-from libai.config import LazyConfig
+import numpy as np
+
+from libai.config import LazyCall, LazyConfig
 from libai.engine import DefaultTrainer
 from libai.engine import trainer as updaters
 from libai.runtime import flow
+from libai.utils import distributed as dist
 from tests.runs import GPT
+from tests.tiny.classifier import Points
 
 trainers, before_update = [], []
 apply_gradients = updaters.apply_gradients
@@ -46,3 +50,28 @@ for stage in 1, 2, 3:
     assert trainer.optimizer._state[weight]["exp_avg"].to_local().numel() == weight.numel() // 2
     assert (SPLIT in before_update) == (stage >= 2)
     assert weight.to_local().numel() == weight.numel() // (2 if stage == 3 else 1)
+
+
+class Normed(flow.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = flow.nn.Sequential(flow.nn.Linear(4, 4), flow.nn.Sequential(flow.nn.BatchNorm1d(4)))
+
+    def forward(self, x, labels):
+        return {"loss": flow.nn.functional.cross_entropy(self.blocks(x), labels)}
+
+
+# Batch norm's statistics are updated, once per pass, in a graph and under recomputation too.
+variances = []
+for options in (
+    [],
+    ["graph.enabled=False"],
+    ["graph.enabled=False", "train.activation_checkpoint.enabled=True"],
+):
+    cfg = LazyConfig.load(GPT)
+    cfg.model, cfg.dataloader.train.dataset = LazyCall(Normed)(), LazyCall(Points)()
+    options += [f"train.output_dir={sys.argv[1]}/normed{len(variances)}", "train.train_iter=2"]
+    trainer = DefaultTrainer(LazyConfig.apply_overrides(cfg, options))
+    trainer.train()
+    variances.append(dist.tton(trainer.model.blocks[1][0].running_var))
+assert (variances[0] != 1).all() and np.allclose(variances, variances[1], atol=1e-5), variances

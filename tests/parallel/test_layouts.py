@@ -13,7 +13,7 @@ CHOSEN = [
     "graph sgd drop acc2 recompute",
     "graph adam dp2 zero1 acc2",
     "graph sgd drop tp2 sp",
-    "graph sgd drop pp2 acc4 stages=0,0,0,1 recompute",
+    "graph sgd drop pp2 acc4 stages=0,0,0,1 recompute staged",
     "eager sgd drop dp2 zero3 acc2",
     "eager sgd clip tp2",
     "eager sgd clip pp2 acc4 zero_bubble",

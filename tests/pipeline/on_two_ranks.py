@@ -52,6 +52,8 @@ class Chain(nn.Module):
             x = flow.tanh(layer(x))
         if self.trap == "back to the first stage":
             x = self.layers[0](x)
+        if self.trap == "there and back again":
+            x = self.layers[3](self.layers[0](x)) + first.to_global(placement=dist.get_layer_placement(-1))
         if self.trap == "no move" and x.placement == first.placement:
             x = x * first
         return {"loss": (x * x).mean()}
@@ -66,7 +68,14 @@ def gradients(model):
 
 for schedule in "1f1b", "dualpipev", "last_first":
     lay_out(schedule)
-    for trap in "frozen start", "weight's placement", "function", "back to the first stage", "no move":
+    for trap in (
+        "frozen start",
+        "weight's placement",
+        "function",
+        "back to the first stage",
+        "there and back again",
+        "no move",
+    ):
         model = Chain(trap)
         runner = Runner(model)
         for length in 3, 5:  # it may change from one update to the next

@@ -26,7 +26,7 @@ class Classifier(flow.nn.Module):
         self.norms = flow.nn.ModuleList([layers.RMSLayerNorm(4, layer_idx=i) for i in range(hidden_layers)])
         self.linear = flow.nn.Linear(4, 3)
 
-    def forward(self, x, labels):
+    def forward(self, x, labels, name=None):
         for norm in self.norms:
             x = norm(x)
         scores = self.linear(x)

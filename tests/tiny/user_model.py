@@ -4,6 +4,7 @@ import oneflow as flow
 from oneflow import nn
 
 from libai import layers
+from libai.models.gpt_model import GPTForPreTraining, GPTLoss
 from libai.models.utils import init_method_normal
 from libai.utils import distributed as dist
 
@@ -32,6 +33,7 @@ class Block(nn.Module):
 
     def forward(self, x, mask, memory):
         x = self.decoder(x, mask, memory, mask)
+        self.penalty = (x * x).mean()  # left on a block that may be recomputed
         return x + self.gain * self.plain(x)
 
 
@@ -56,4 +58,18 @@ class UserModel(nn.Module):
             x = block(x, mask, memory)
         x = self.norm(x + first.to_global(placement=dist.get_layer_placement(-1)))
         logits = self.head(self.down(flow.relu(self.up(x))) + x, self.tokens.weight)
-        return {"lm_loss": layers.token_mean(self.loss(logits, labels), labels), "penalty_loss": self.penalty}
+        lm_loss = layers.token_mean(self.loss(logits, labels), labels)
+        return {"lm_loss": lm_loss, "penalty_loss": self.penalty, "block_loss": self.blocks[0].penalty}
+
+
+class Staged(GPTForPreTraining):
+    """With the method that models for the original LiBai have."""
+
+    @staticmethod
+    def set_pipeline_stage_id(model):
+        for block in model.modules():
+            module = block.to(nn.Module)
+            if isinstance(module, layers.TransformerLayer | layers.LMLogits | GPTLoss):
+                layer_idx = getattr(module, "layer_idx", -1)
+                stage = dist.get_dist_util().get_layer_stage_id(layer_idx)
+                block.to(nn.graph.GraphModule).set_stage(stage, dist.get_layer_placement(layer_idx))

@@ -1,5 +1,6 @@
 """A model's forward pass, or forward and backward passes of a whole update, as a static graph."""
 
+import contextlib
 import functools
 import gc
 import logging
@@ -9,12 +10,14 @@ from typing import Any
 from libai.errors import ConfigError, DataError, ModelError
 from libai.layers import Linear
 from libai.layers.micro_batch import MicroBatch, count_rows, numbers_on, scored_per_micro_batch
-from libai.models.contract import Outputs, as_outputs, check_fields, raise_faults, total_loss
+from libai.layers.module_tensors import running_statistics
+from libai.models.contract import Outputs, as_outputs, check_fields, evaluation_mode, raise_faults, total_loss
 from libai.models.utils.graph_parts import (
     Gradients,
     GraphModule,
     StageMark,
     gather_weights,
+    keep_storage,
     mark_recomputed,
     store_gradient,
     whole_weights,
@@ -32,7 +35,7 @@ class GraphBase(nn.Graph):
 
     A training graph takes all `grad_acc_steps` micro-batches at once, joined on each rank along axis 0,
     returns one value for each, and updates the model. It reads the rate from the optimizer at every
-    call; stepping `lr_scheduler` is the caller's job. Each new input shape is compiled again.
+    call, and steps `lr_scheduler` between calls if nobody else has. Each new input shape is compiled again.
     """
 
     max_shapes = 8
@@ -72,6 +75,7 @@ class GraphBase(nn.Graph):
         # What dropout masks are made from. The trainer sets both before each call.
         self.seed, self.first_sample = 0, 0
         self.grad_norm = 0.0
+        self._scheduler, self._scheduled_step = lr_scheduler, None
         self._graphs: dict[tuple, GraphBase] = {}
         whole = whole_weights(model)
         for state in self.model.parameters():
@@ -86,7 +90,8 @@ class GraphBase(nn.Graph):
         if optimizer is None:
             raise ConfigError("A training graph needs an optimizer.")
         self.__dict__["optimizer"] = optimizer  # nn.Graph refuses it as an attribute
-        self.gradients = self._shared_gradients or Gradients(trainable_parameters(optimizer))
+        shared, parameters = self._shared_gradients, trainable_parameters(optimizer)
+        self.gradients = shared if shared and set(shared.owners) >= set(parameters) else Gradients(parameters)
         self.config._train(True)
         self.config.set_gradient_accumulation_steps(self.grad_acc_steps)
         if activation_checkpoint:
@@ -109,7 +114,8 @@ class GraphBase(nn.Graph):
         scored = scored_per_micro_batch([fields], self.grad_acc_steps) if self.is_train else {}
         gather_weights(self.model.to(nn.Module))
         if self.is_train:
-            self.gradients.to(nn.Module).clear()
+            self._follow_schedule()
+            graph.gradients.to(nn.Module).clear()
         outputs, faults = graph._run(fields, self.seed, self.first_sample, scored)
         raise_faults(faults, [fields])
         if self.is_train:
@@ -119,6 +125,13 @@ class GraphBase(nn.Graph):
             self.grad_norm = apply_gradients(self.optimizer)
         return outputs
 
+    def _follow_schedule(self) -> None:
+        scheduler = self._scheduler
+        if scheduler is not None and not isinstance(scheduler, flow.optim.lr_scheduler.ReduceLROnPlateau):
+            if scheduler.last_step == self._scheduled_step:
+                scheduler.step()
+            self._scheduled_step = scheduler.last_step
+
     def _graph_for(self, fields: Mapping[str, Any]) -> "GraphBase":
         for name, value in fields.items():
             if not isinstance(value, flow.Tensor):
@@ -126,11 +139,13 @@ class GraphBase(nn.Graph):
                     f"The batch's field {name!r} is a {type(value).__name__}, but a graph takes only tensors. "
                     "Wrap it in DistTensorData, or set graph.enabled=False."
                 )
-        shapes = tuple((name, tuple(x.shape), x.dtype) for name, x in fields.items())
+        seen = {name: tuple(x.shape) for name, x in fields.items()}
+        # Freezing or thawing a parameter changes the backward pass.
+        trained = [id(p) for p in trainable_parameters(self.optimizer)] if self.is_train else []
+        shapes = (*seen.items(), *(x.dtype for x in fields.values()), *trained)
         if shapes in self._graphs:
             return self._graphs[shapes]
         check_fields(self.model.to(nn.Module), list(fields))
-        seen = {name: shape for name, shape, _ in shapes}
         if len(self._graphs) >= self.max_shapes:
             raise DataError(
                 f"The batches have come in more than graph.max_shapes={self.max_shapes} shapes (now {seen}), and "
@@ -175,6 +190,10 @@ class GraphBase(nn.Graph):
             if collecting:
                 gc.enable()
 
+    def _Graph__print(self, s_level: int = 2, *args: Any, **kwargs: Any) -> None:
+        if s_level < 2:  # level 2 only says, on every rank, that an exception is on its way
+            nn.Graph._Graph__print(self, s_level, *args, **kwargs)
+
     def _trace(
         self, names: list, kinds: list, seed: int, tensors: list, positions: list, counts: list
     ) -> tuple:
@@ -187,8 +206,13 @@ class GraphBase(nn.Graph):
             {x.placement: x for x in positions}.__getitem__ if positions else None,
             dict(zip(kinds, counts, strict=True)),
             self.grad_acc_steps,
+            original_of=self._original_of,
         )
-        with micro.activate():
+        model = self.model.to(nn.Module)
+        for parameter, whole in whole_weights(model).items():
+            whole.requires_grad = parameter.requires_grad
+        keep_storage(model)
+        with micro.activate(), contextlib.nullcontext() if self.is_train else evaluation_mode(model):
             outputs = as_outputs(type(self).build(self, **micro.fields), micro)
         if self.is_train:
             self._store_gradients()
@@ -200,6 +224,18 @@ class GraphBase(nn.Graph):
                 )
         self._names = list(outputs), list(outputs.weights), [message for message, _ in micro.faults]
         return list(outputs.values()), list(outputs.weights.values()), [n for _, n in micro.faults], marks
+
+    def _original_of(self, x: flow.Tensor) -> flow.Tensor:
+        """A module with a stage or recomputation mark is given copies of its inputs."""
+        copies = {copy: original for original, copy in self._unique_identity_op_dict.items()}
+        copies.update(
+            (copy, original)
+            for copy, original in self._unique_global_op_dict.values()
+            if copy is not original
+        )
+        while x in copies:
+            x = copies[x]
+        return x
 
     def _store_gradients(self) -> None:
         """Send each traced gradient to its buffer. It has been summed over the micro-batches."""
@@ -223,6 +259,7 @@ class GraphBase(nn.Graph):
         stays = {
             whole_weights(model).get(m.weight, m.weight) for m in model.modules() if isinstance(m, Linear)
         }
+        stays.update(running_statistics(model))  # an update to a copy would be lost
         for state in (*self.model.parameters(), *self.model.buffers()):
             if state.to(flow.Tensor) not in stays:
                 builders[id(state.lazy_origin_builder())] = state.lazy_origin_builder()

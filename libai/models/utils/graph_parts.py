@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from libai.errors import ModelError
 from libai.kernels.store import clear_for_store, store, stores_partial_sums
 from libai.layers.recompute import find_blocks
 from libai.optim.update import update_sbp
@@ -12,6 +13,8 @@ from libai.utils import distributed as dist
 from libai.utils import shards
 
 GraphModule = nn.graph.GraphModule
+# Both by model.
+_compiled: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 _whole_weights: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 # On a CPU a graph never reuses a buffer, and an exchange between ranks needs several of the size of what is
@@ -34,6 +37,28 @@ def whole_weights(model: nn.Module) -> dict[flow.Tensor, flow.Tensor]:
 def gather_weights(model: nn.Module) -> None:
     for parameter, whole in whole_weights(model).items():
         shards.copy_into(whole, parameter.detach().to_global(sbp=whole.sbp))
+
+
+def keep_storage(model: nn.Module) -> None:
+    """A graph reads the memory that it was compiled with, so from now on `p.data = x` must write into it."""
+    _compiled[model] = {p for p in model.parameters() if p.is_global}
+
+
+def _set_data(parameter: flow.Tensor, value: flow.Tensor) -> None:
+    if not any(parameter in parameters for parameters in _compiled.values()):
+        flow.Tensor.data.__set__(parameter, value)
+    elif value.is_global and (value.shape, value.dtype) == (parameter.shape, parameter.dtype):
+        shards.copy_into(
+            parameter, value.detach().to_global(placement=parameter.placement, sbp=parameter.sbp)
+        )
+    else:
+        raise ModelError(
+            f"A parameter of shape {tuple(parameter.shape)} is in a compiled graph, so its data can only be set to "
+            "a global tensor of the same shape and type. Set graph.enabled=False to replace it."
+        )
+
+
+nn.Parameter.data = property(flow.Tensor.data.__get__, _set_data)
 
 
 class Gradients(nn.Module):
