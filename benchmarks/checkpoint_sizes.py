@@ -156,7 +156,7 @@ def gpt_case(folder, scale):
     options = [f"model.cfg.{key}={value}" for key, value in sizes.items()]
     options += [f"train.output_dir={run}", "train.train_iter=3", "train.checkpointer.period=2"]
     options += ["train.global_batch_size=2", "train.log_period=1", "train.warmup_ratio=0"]
-    options += ["train.evaluation.enabled=False", "train.sample.enabled=False"]
+    options += ["train.evaluation.enabled=False", "train.sample.enabled=False", "graph.enabled=False"]
 
     def losses():
         return [json.loads(row)["total_loss"] for row in (run / "metrics.json").read_text().splitlines()]

@@ -40,6 +40,15 @@ def ours(ranks: int, *options: str, cores: int | None = None) -> list[dict]:
     return readings
 
 
+def alternating(
+    ranks: int, rounds: int, settings: dict[str, list[str]], cores: int
+) -> dict[str, list[float]]:
+    """The seconds of each update of each setting, from `alternating_rank.py`."""
+    with tempfile.TemporaryDirectory() as folder:
+        launch = sys.executable, "-m", "libai.launch", "--nproc", ranks, HERE / "alternating_rank.py"
+        return json.loads(run([*launch, folder, rounds, json.dumps(settings)], cores).splitlines()[-1])
+
+
 def peer(python: str, script: str, *arguments: object, cores: int | None = None) -> list[float]:
     """The seconds of each step of a script in peers/."""
     return json.loads(run([python, HERE / "peers" / script, *arguments], cores).splitlines()[-1])

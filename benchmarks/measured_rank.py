@@ -48,12 +48,11 @@ def main() -> None:
     default_setup(cfg, args)
     empty = resident_mib("VmRSS")
     trainer = Unsaved(cfg)
-    built, starts, cpu = resident_mib("VmHWM"), [], []
+    built, starts = resident_mib("VmHWM"), []
 
     def read_clocks(_: object) -> None:
         shards.wait_for_ops()
         starts.append(time.perf_counter())
-        cpu.append(time.process_time())
 
     trainer.register_hooks([hooks.CallbackHook(before_step=read_clocks, after_train=read_clocks)])
     trainer.train()
@@ -65,7 +64,6 @@ def main() -> None:
     )
     readings = {
         "seconds": np.diff(starts).tolist(),
-        "cpu_seconds": np.diff(cpu).tolist(),
         "built_mib": built - empty,
         "peak_mib": resident_mib("VmHWM") - empty,
         "state_mib": sum(

@@ -2,17 +2,16 @@
 
 import argparse
 import statistics
-from collections import defaultdict
 
-from benchmarks.measure import ours, peer, print_header, print_row, sizes
+from benchmarks.measure import alternating, ours, peer, print_header, print_row, sizes
 from libai.pipeline import Costs, build_schedule, schedule_names, simulate
 
-MODEL = 4, 512, 8, 256, 256  # a small vocabulary keeps the stages balanced
-ROWS, WARM_UP = 2, 2
+MODEL = 4, 512, 8, 256, 256  # layers, width, heads, length, and a small vocabulary that keeps stages balanced
+ROWS = 2
 
 
-def mean_seconds(trace: list[dict], kinds: str) -> float:
-    return statistics.mean(e["dur"] for e in trace if any(kind in e["name"] for kind in kinds)) / 1e6
+def mean_seconds(trace: list[dict], kind: str) -> float:
+    return statistics.mean(e["dur"] for e in trace if kind in e["name"]) / 1e6
 
 
 def idle_share(trace: list[dict]) -> float:
@@ -24,63 +23,57 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch-python", help="the Python of an environment that has PyTorch")
     parser.add_argument("--micro-batches", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=12)
     args = parser.parse_args()
     count = args.micro_batches
-    options = [
+    layout = [
         f"train.global_batch_size={count * ROWS}",
         f"train.num_accumulation_steps={count}",
         "train.dist.pipeline_parallel_size=2",
     ]
-    # Tracing makes each action finish before the next starts, so the traced update is not timed.
-    eager = (
-        "graph.enabled=False",
-        f"train.train_iter={args.steps + 1}",
-        f"train.dist.pipeline_trace_iter={args.steps}",
+    eager = {
+        name: [sizes(*MODEL), *layout, "graph.enabled=False", f"train.dist.pipeline_schedule={name}"]
+        for name in schedule_names()
+    }
+    seconds = alternating(
+        2, args.rounds + 1, {**eager, "1f1b, as a graph": [sizes(*MODEL), *layout]}, cores=2
     )
+    for name in ("1f1b", "dualpipev") if args.torch_python else ():
+        arguments = name, count, args.rounds // 2 + 1, count * ROWS, *MODEL
+        seconds[f"PyTorch {name}"] = peer(args.torch_python, "torch_pipeline.py", *arguments, cores=2)
+    seconds = {name: steps[1:] for name, steps in seconds.items()}  # the first update warms up
 
-    seconds, traces, peaks = defaultdict(list), defaultdict(list), {}
-    for _ in range(args.rounds):
-        for name in schedule_names():
-            ranks = ours(2, sizes(*MODEL), *options, *eager, f"train.dist.pipeline_schedule={name}", cores=2)
-            seconds[name] += ranks[0]["seconds"][WARM_UP:-1]
-            traces[name].append(ranks[0]["trace"])
-            peaks[name] = max(rank["peak_mib"] for rank in ranks)
-        ranks = ours(2, sizes(*MODEL), *options, f"train.train_iter={args.steps}", cores=2)
-        seconds["1f1b, as a graph"] += ranks[0]["seconds"][WARM_UP:]
-        for name in ("1f1b", "dualpipev") if args.torch_python else ():
-            arguments = name, count, args.steps, count * ROWS, *MODEL
-            seconds[f"PyTorch {name}"] += peer(args.torch_python, "torch_pipeline.py", *arguments, cores=2)[
-                WARM_UP:
-            ]
+    # Tracing makes each action finish before the next starts, and a peak needs a process of its own.
+    traced = "train.train_iter=2", "train.dist.pipeline_trace_iter=1"
+    runs = {name: ours(2, *options, *traced, cores=2) for name, options in eager.items()}
     # With next to no tokens, the peak is all that is not activations.
-    bare = ours(
-        2, sizes(*MODEL[:3], 2, MODEL[4]), *options, "graph.enabled=False", "train.train_iter=3", cores=2
-    )
+    bare = ours(2, *eager["1f1b"], *traced, "model.cfg.max_seq_length=2", cores=2)
     floor = max(rank["peak_mib"] for rank in bare)
 
-    plain, split = (sum(traces[name], []) for name in ("1f1b", "zero_bubble"))
+    plain, split = runs["1f1b"][0]["trace"] + runs["gpipe"][0]["trace"], runs["zero_bubble"][0]["trace"]
+    backward, inputs, weight = mean_seconds(plain, "B"), mean_seconds(split, "I"), mean_seconds(split, "W")
     costs = Costs(
-        forward=mean_seconds(plain, "F"), backward=mean_seconds(plain, "B"), weight=mean_seconds(split, "W")
+        forward=mean_seconds(plain, "F"), backward=backward, weight=backward * weight / (inputs + weight)
     )
     print(f"Measured costs: F {costs.forward:.3f} s, B {costs.backward:.3f} s, W {costs.weight:.3f} s\n")
-    predicted = {name: simulate(build_schedule(name, 2, count), costs, blocking=True) for name in traces}
-    columns = "Time saved", "Predicted", "Idle", "Predicted", "Activations, MiB", "Predicted, micro-batches"
-    print_header("Schedule", "ms a step", "Quartiles", *columns)
+    predicted = {name: simulate(build_schedule(name, 2, count), costs, blocking=True) for name in eager}
+    columns = "Predicted", "Idle", "Predicted", "Activations, MiB", "Predicted, micro-batches"
+    print_header("Schedule", "ms a step", "Time saved (quartiles)", *columns)
     for name, steps in seconds.items():
-        low, median, high = statistics.quantiles(steps)
-        row = [name, f"{median * 1e3:.0f}", f"{low * 1e3:.0f}-{high * 1e3:.0f}"]
-        row.append(f"{1 - median / statistics.median(seconds['1f1b']):.1%}")
+        row = [name, f"{statistics.median(steps) * 1e3:,.0f}"]
+        if not name.startswith("PyTorch"):
+            savings = (1 - own / other for own, other in zip(steps, seconds["1f1b"], strict=True))
+            low, median, high = statistics.quantiles(savings)
+            row.append(f"{median:.1%} ({low:.1%} to {high:.1%})")
         if run := predicted.get(name):
             row += [
                 f"{1 - run.end_time / predicted['1f1b'].end_time:.1%}",
-                f"{statistics.median(map(idle_share, traces[name])):.1%}",
+                f"{idle_share(runs[name][0]['trace']):.1%}",
                 f"{run.idle_share:.1%}",
-                f"{peaks[name] - floor:.0f}",
+                f"{max(rank['peak_mib'] for rank in runs[name]) - floor:.0f}",
                 f"{max(run.peak_activations):g}",
             ]
-        print_row(*row, *[""] * (9 - len(row)))
+        print_row(*row, *[""] * (8 - len(row)))
 
 
 if __name__ == "__main__":
