@@ -78,7 +78,7 @@ class DefaultTrainer(TrainerBase):
         self.model.train()
         check_model(self.model, plan)
         self.optimizer = self.build_optimizer(cfg, self.model)
-        check_training_memory(self.optimizer)
+        check_training_memory(self.optimizer, plan.use_graph)
         create_moments(self.optimizer)
         self.lr_scheduler = self.build_lr_scheduler(cfg, self.optimizer)
 

@@ -45,7 +45,7 @@ def check_model(model: nn.Module, plan: RunPlan) -> None:
         )
 
 
-def check_training_memory(optimizer: Any) -> None:
+def check_training_memory(optimizer: Any, use_graph: bool) -> None:
     """Refuse a model whose gradients and optimizer state will not fit beside it."""
     momentum = any("momentum" in group and group["momentum"] for group in optimizer.param_groups)
     slots = 2 if isinstance(optimizer, flow.optim.Adam | flow.optim.AdamW) else int(momentum)
@@ -59,7 +59,8 @@ def check_training_memory(optimizer: Any) -> None:
             if not p.is_cuda
         )
 
-    needs = {"gradients": size(lambda p: p.sbp), "optimizer state": slots * size(update_sbp)}
+    copies = 2 if use_graph else 1  # a graph has its own, and the buffers that it hands them over in
+    needs = {"gradients": copies * size(lambda p: p.sbp), "optimizer state": slots * size(update_sbp)}
     dist.synchronize()  # or a faster rank's state would count as missing memory
     require_memory(needs, "Training this model")
     dist.synchronize()

@@ -20,6 +20,7 @@ InitMethod = Callable[[flow.Tensor], Any]
 # These two numbers are part of what a seed means: changing them changes every run.
 _TILE_COLUMNS = 512
 _TILE_ELEMENTS = 65536
+_MOST_QUEUED = 2**22  # elements drawn but not yet written; a large table's would pile up
 
 
 def _next_seed() -> int:
@@ -52,10 +53,13 @@ class Normal:
         columns = slice(slices[1].start * inner, slices[1].stop * inner) if len(shape) > 1 else slice(0, 1)
         local = tensor.detach() if tensor.is_local else tensor.detach().to_local()
         local = local.view(rows.stop - rows.start, columns.stop - columns.start)
+        queued = 0
         for start, band in _normal_bands(seed, width, rows, columns):
             values = flow.from_numpy(band * np.float32(std) + np.float32(self.mean))
             local[start : start + len(band)].copy_(values.to(local.device, local.dtype))
-            shards.wait_for_ops()  # or the bands of a large table would pile up in the queue
+            if (queued := queued + band.size) > _MOST_QUEUED:
+                queued = 0
+                shards.wait_for_ops()
         return tensor
 
 
