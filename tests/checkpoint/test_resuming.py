@@ -38,6 +38,11 @@ LAYOUTS = dict(
     tensor=(2, "train.dist.tensor_parallel_size=2"),
     pipeline=(2, "train.dist.pipeline_parallel_size=2", "train.dist.pipeline_num_layers=4", EAGER),
     zero=(2, "train.zero_optimization.enabled=True", "train.zero_optimization.stage=3", EAGER),
+    dualpipev=(
+        2,
+        "train.dist={pipeline_parallel_size:2,pipeline_schedule:dualpipev}",
+        "train.num_accumulation_steps=4",
+    ),
     four=(4, EAGER),
 )
 

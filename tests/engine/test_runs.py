@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.ranks import launch_env, run_ranks
-from tests.runs import GPT, ROOT, TRAIN_NET, column, metrics, train
+from tests.runs import GPT, GPT_SGD, ROOT, TRAIN_NET, column, metrics, train
 
 EAGER = "graph.enabled=False"
 
@@ -157,3 +157,17 @@ def test_a_mistake_on_two_ranks_is_one_message(tmp_path, options, message):
     )
     assert failed.returncode == 1 and "Traceback" not in failed.stdout
     assert len([line for line in failed.stdout.splitlines() if message in line]) == 1, failed.stdout
+
+
+def test_the_fallback_kernels_train_the_same_run(tmp_path):
+    options = (
+        "dropout.p=0.1",
+        "train.train_iter=3",
+        "model.cfg.hidden_layers=1",
+        "train.num_accumulation_steps=2",
+    )
+    log = train(tmp_path / "stock", *options, config=GPT_SGD, ranks=2, env={"LIBAI_KERNELS": "stock"}).stdout
+    assert (
+        "stock ops" in log and "plug-in" in train(tmp_path / "fast", *options, EAGER, config=GPT_SGD).stdout
+    )
+    np.testing.assert_allclose(column(tmp_path / "stock"), column(tmp_path / "fast"), atol=1e-5)

@@ -7,6 +7,7 @@ from libai import layers
 from libai.config import LazyCall, LazyConfig
 from libai.data import CyclicSampler, DistTensorData, Instance
 from libai.engine import DefaultTrainer, hooks
+from libai.engine.main import evaluate
 from libai.errors import ConfigError, DataError, ModelError, TrainingError
 from libai.models import GPTForPreTraining
 from libai.runtime import flow, nn
@@ -276,3 +277,38 @@ def test_the_data_position_counts_samples_and_not_rows(tmp_path):
     trainer = DefaultTrainer(cfg)
     trainer.train()
     assert trainer.state_dict()["progress"]["samples"] == 32
+
+
+class Counter(hooks.HookBase):
+    count = 0
+
+    def after_step(self):
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def test_a_hook_that_a_script_registers_gets_its_state_back(tmp_path):
+    for length, resume in (2, False), (5, True):
+        cfg = load(tmp_path, "graph.enabled=False", f"train.train_iter={length}", f"train.resume={resume}")
+        trainer, counter = DefaultTrainer(cfg), Counter()
+        trainer.register_hooks([counter])
+        trainer.train()
+    assert (trainer.start_iter, counter.count) == (2, 5)
+
+
+def test_eval_only_scores_saved_weights_and_never_random_ones_unasked(tmp_path):
+    options = "graph.enabled=False", "train.evaluation.enabled=True"
+    for resume in False, True:
+        with pytest.raises(ConfigError, match="no weights to score"):
+            evaluate(load(tmp_path, *options), resume, DefaultTrainer)
+    evaluate(load(tmp_path, *options, "train.evaluation.allow_initial_weights=True"), False, DefaultTrainer)
+    DefaultTrainer(load(tmp_path, *options)).train()
+    evaluate(load(tmp_path, *options), True, DefaultTrainer)
+    evaluate(load(tmp_path, f"train.load_weight={tmp_path}/model_best"), False, DefaultTrainer)
+    initial, *trained = (row["lm_loss"] for row in metrics(tmp_path, "eval_metrics.json"))
+    assert trained == pytest.approx(column(tmp_path, "eval/lm_loss") * 2) and initial != trained[0]
