@@ -1,4 +1,4 @@
-"""Compiles the C++ plug-in once per machine. Importable without OneFlow."""
+"""Compiles the C++ plug-in once per machine and environment. Importable without OneFlow."""
 
 import fcntl
 import hashlib
@@ -76,7 +76,9 @@ def _shared_temp_folder() -> Path:
 def _fingerprint() -> str:
     with open("/proc/cpuinfo") as info:
         features = next((line for line in info if line.startswith("flags")), "")
-    digest = hashlib.sha256(repr((_COMMON, _COMPUTE, _GLUE, _LINKED, features, platform.libc_ver())).encode())
+    # OneFlow's extension has no soname, so the library names it by path. Loading a second copy would crash.
+    machine = features, platform.libc_ver(), oneflow_folder()
+    digest = hashlib.sha256(repr((_COMMON, _COMPUTE, _GLUE, _LINKED, machine)).encode())
     for source in sorted(SOURCES.rglob("*.*")):
         digest.update(source.name.encode() + source.read_bytes())
     return digest.hexdigest()[:20]
@@ -98,7 +100,7 @@ def _find_or_compile(library: Path) -> Build:
     with open(library.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists() and not log.exists():
-            print("Compiling LiBai's CPU kernels, once for this machine...", file=sys.stderr, flush=True)
+            print("Compiling LiBai's CPU kernels, once for this environment...", file=sys.stderr, flush=True)
             try:
                 _compile(compiler, library)
             except subprocess.CalledProcessError as error:

@@ -1,5 +1,7 @@
 """The compile cache. A script stands in for the compiler, which takes half a minute."""
 
+import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +9,7 @@ import pytest
 
 from libai.native import build
 from libai.native.build import ensure_built
+from tests.ranks import launch_env
 
 WRITES_OUTPUT = 'for last; do :; done; echo object > "$last"'
 
@@ -77,3 +80,11 @@ def test_an_unusable_cache_gives_way_to_the_temporary_folder(compiler, tmp_path)
     compiler(WRITES_OUTPUT)
     (tmp_path / "my cache").write_text("a file")
     assert ensure_built().library.parent.name.startswith("libai-")
+
+
+def test_another_environment_gets_a_library_of_its_own(tmp_path):
+    # The library names its environment's OneFlow by path, and crashes any other that loads it.
+    (tmp_path / "oneflow").symlink_to(build.oneflow_folder())
+    command = [sys.executable, "-c", "from libai.native import build; print(build._fingerprint())"]
+    other = subprocess.run(command, env=launch_env({"PYTHONPATH": tmp_path}), capture_output=True, text=True)
+    assert len(other.stdout.strip()) == 20 and other.stdout.strip() != build._fingerprint()
