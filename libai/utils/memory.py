@@ -24,6 +24,6 @@ def require_memory(needs: Mapping[str, int], purpose: str) -> None:
         listed = " and ".join(f"{size / 2**30:.1f} GiB for {name}" for name, size in needs.items() if size)
         raise ModelError(
             f"{purpose} needs {listed} on this host, which has {available / 2**30:.1f} GiB left "
-            f"(this rank holds {psutil.Process().memory_info().rss / 2**30:.1f} GiB so far). Use a smaller model or eager mode, "
-            "or split it among ranks and hosts with tensor parallelism, a pipeline or ZeRO 3."
+            f"(this rank holds {psutil.Process().memory_info().rss / 2**30:.1f} GiB so far). Use a smaller model "
+            "or eager mode, or split it among ranks and hosts with tensor parallelism, a pipeline or ZeRO 3."
         )
