@@ -33,6 +33,7 @@ def main(argv: list[str]) -> int:
 def _checkpoint(options: argparse.Namespace) -> int:
     from libai.bench.checkpoint.run import Benchmark
     from libai.bench.checkpoint.scenarios import read_scenarios
+    from libai.launch import launch
 
     cases, storage_options = read_scenarios(options.scenarios, options.name)
-    return Benchmark(options.output_dir, options.checkpoint_dir, storage_options).run(cases)
+    return Benchmark(launch, options.output_dir, options.checkpoint_dir, storage_options).run(cases)

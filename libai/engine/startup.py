@@ -124,7 +124,7 @@ def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tupl
     return {key: pair for key, pair in pairs.items() if repr(pair[0]) != repr(pair[1])}
 
 
-def _listed(differing: Mapping[str, tuple[Any, Any]]) -> str:
+def _listed(differing: Mapping[str, tuple[Any, Any]], wording: str) -> str:
     def show(key: str, value: Any) -> str:
         return (
             "(hidden)"
@@ -132,14 +132,14 @@ def _listed(differing: Mapping[str, tuple[Any, Any]]) -> str:
             else repr(redact(value) if isinstance(value, str) else value)
         )
 
-    return "; ".join(f"{key}: {show(key, a)} -> {show(key, b)}" for key, (a, b) in differing.items())
+    return "; ".join(wording.format(key, show(key, a), show(key, b)) for key, (a, b) in differing.items())
 
 
 def _refuse_differing_configs(values: Mapping[str, Any]) -> None:
     configs = dist.all_gather_py_object(values)
     for rank, other in enumerate(configs):
         if differing := _differing(configs[0], other):
-            listed = _listed(differing)
+            listed = _listed(differing, "{} is {} and {}")
             raise ConfigError(
                 f"The configs of ranks 0 and {rank} differ: {listed}. Start every host with the same."
             )
@@ -174,7 +174,7 @@ def _save_config(cfg: Any, folder: Path, keep: bool) -> list[str]:
         if differing := _differing(old, _flat(_as_saved(cfg))):
             kept = _unused_name(folder, "config", "yaml")
             shutil.copy(path, folder / kept)
-            listed = _listed(differing)
+            listed = _listed(differing, "{} was {} and is now {}")
             warnings.append(
                 f"The run goes on with another config (the earlier one is kept as {kept}): {listed}."
             )

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ import fsspec
 from libai.bench.checkpoint import results
 from libai.bench.checkpoint.cases import STRATEGIES, Case, Layout
 from libai.errors import CheckpointError, ConfigError, LibaiError
-from libai.launch import launch
 from libai.utils.failure import INTERRUPTED, TERMINATED
 from libai.utils.memory import available_memory
 
@@ -37,7 +36,14 @@ def refuse_if_too_large(case: Case, disk: Path | None) -> None:
 
 
 class Benchmark:
-    def __init__(self, output_dir: Path, checkpoint_dir: str | None, storage_options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        launch: Callable[..., int],
+        output_dir: Path,
+        checkpoint_dir: str | None,
+        storage_options: dict[str, Any],
+    ) -> None:
+        self._start_ranks = launch
         self._csv, self._options = output_dir / "results.csv", storage_options
         self._location = (checkpoint_dir or str(output_dir)).rstrip("/")
         remote = "://" in self._location and not self._location.startswith("file://")
@@ -93,7 +99,9 @@ class Benchmark:
         )
         with tempfile.TemporaryDirectory() as private:  # only this user can read the credentials in it
             (path := Path(private, "job.json")).write_text(json.dumps(job))
-            code = launch("libai.bench.checkpoint.ranks:main", [str(path)], layout.world_size, "libai bench")
+            code = self._start_ranks(
+                "libai.bench.checkpoint.ranks:main", [str(path)], layout.world_size, "libai bench"
+            )
             if code in (INTERRUPTED, TERMINATED):
                 raise SystemExit(code)
             if code:
