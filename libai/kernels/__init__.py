@@ -1,9 +1,10 @@
 """Every fast op, as a function of local, global or lazy tensors. See docs/kernels.md."""
 
 from libai.kernels.attend import attention
-from libai.kernels.basic import bias_add, bias_gelu, layer_norm, rms_norm, softmax, sum_of_squares
+from libai.kernels.basic import bias_add, bias_gelu, layer_norm, rms_norm, softmax, sum_of_squares, swiglu
 from libai.kernels.loss import cross_entropy
 from libai.kernels.masks import DropoutKey, dropout
+from libai.kernels.rotate import rotary
 
 __all__ = [
     "DropoutKey",
@@ -14,6 +15,8 @@ __all__ = [
     "dropout",
     "layer_norm",
     "rms_norm",
+    "rotary",
     "softmax",
     "sum_of_squares",
+    "swiglu",
 ]

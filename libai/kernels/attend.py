@@ -18,6 +18,7 @@ def attention(
     mask: flow.Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
+    bias: flow.Tensor | None = None,
     dropout_p: float = 0.0,
     dropout_key: DropoutKey | None = None,
 ) -> flow.Tensor:
@@ -27,6 +28,8 @@ def attention(
     `mask` is [batch or 1, 1, queries or 1, keys]; where it is zero the score becomes -10000.
     `causal` lines the last query up with the last key. `scale` defaults to 1 / sqrt(d).
     """
+    if key is not None and value is not None and key.shape[2] != query.shape[2]:
+        key, value = (_repeat_heads(x, query.shape[2] // x.shape[2]) for x in (key, value))
     width = _check_shapes(query, key, value, mask, causal)
     if dropout_p and dropout_key is None:
         raise ValueError(f"attention with dropout_p={dropout_p} needs a dropout_key")
@@ -35,8 +38,17 @@ def attention(
     if mask is not None and mask.dtype != flow.bool:
         mask = mask != 0
     inputs = (query,) if key is None else (query, key, value)
+    if bias is not None:
+        return _from_stock_ops(
+            inputs, mask, causal, scale, dropout_p, dropout_key if dropout_p else None, bias
+        )
     compute = _from_plugin if all(map(use_plugin, inputs)) else _from_stock_ops
     return compute(inputs, mask, bool(causal), float(scale), dropout_p, dropout_key if dropout_p else None)
+
+
+def _repeat_heads(x: flow.Tensor, times: int) -> flow.Tensor:
+    batch, length, groups, width = x.shape
+    return split_like(flow.cat([x] * times, dim=3), x, (0, 2)).reshape(batch, length, groups * times, width)
 
 
 def _check_shapes(
@@ -102,11 +114,14 @@ def _from_stock_ops(
     scale: float,
     p: float,
     key: DropoutKey | None,
+    bias: flow.Tensor | None = None,
 ) -> flow.Tensor:
     if len(inputs) == 1:
         inputs = inputs[0].chunk(3, dim=3)
     q, k, v = (x.permute(0, 2, 1, 3) for x in inputs)
     scores = flow.matmul(q, k, transpose_b=True, alpha=scale)
+    if bias is not None:
+        scores = scores + bias
     if mask is not None:
         keep = mask.to(scores.dtype)
         scores = scores * keep + (1 - keep) * _MASKED_SCORE

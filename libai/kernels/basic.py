@@ -37,13 +37,23 @@ def bias_add(x: flow.Tensor, bias: flow.Tensor) -> flow.Tensor:
     return flow._C.bias_add(x, bias, axis=x.ndim - 1)
 
 
-def bias_gelu(x: flow.Tensor, bias: flow.Tensor | None) -> flow.Tensor:
-    """The exact (erf) GELU of `x + bias`."""
+def bias_gelu(x: flow.Tensor, bias: flow.Tensor | None, approximate: str = "none") -> flow.Tensor:
+    """The GELU of `x + bias`: exact (erf), or with `approximate="tanh"` as GPT-2 has it."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
+    if approximate == "tanh":
+        x = x if bias is None else bias_add(x, bias)
+        return x * flow.sigmoid(x * (x * x * 0.0713548162726 + 1.59576912160573))
     if bias is None:
         return flow.gelu(x)
     if use_plugin(x) or on_cuda(x):
         return flow._C.fused_bias_add_gelu(x, bias, axis=x.ndim - 1)
     return flow.gelu(bias_add(x, bias))
+
+
+def swiglu(gate: flow.Tensor, up: flow.Tensor) -> flow.Tensor:
+    """SiLU(gate) * up."""
+    return flow.silu(gate) * up
 
 
 def softmax(x: flow.Tensor) -> flow.Tensor:

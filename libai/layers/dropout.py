@@ -24,5 +24,9 @@ class Dropout(nn.Module):
     def forward(self, x: flow.Tensor) -> flow.Tensor:
         return dropout(x, self.p, self.training)
 
+    def add(self, x: flow.Tensor, bias: flow.Tensor | None, residual: flow.Tensor) -> flow.Tensor:
+        """`residual + self(x + bias)`, in one pass."""
+        return residual + dropout(x if bias is None else kernels.bias_add(x, bias), self.p, self.training)
+
     def extra_repr(self) -> str:
         return f"p={self.p}"

@@ -2,6 +2,7 @@
 
 from libai import kernels
 from libai.layers import sharding
+from libai.layers.cross_entropy import cross_entropy
 from libai.layers.matmul import project
 from libai.runtime import flow, nn
 
@@ -17,3 +18,7 @@ class LMLogits(nn.Module):
     def forward(self, input: flow.Tensor, word_embeddings: flow.Tensor) -> flow.Tensor:
         logits = project(sharding.to_stage(input, -1), sharding.to_stage(word_embeddings, -1), "col")
         return logits if self.bias is None else kernels.bias_add(logits, self.bias)
+
+    def loss(self, input: flow.Tensor, word_embeddings: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
+        """The cross-entropy of each token's scores; 0 where the label is negative."""
+        return cross_entropy(self(input, word_embeddings), labels)
