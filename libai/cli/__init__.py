@@ -8,24 +8,34 @@ import libai
 from libai.errors import LibaiError
 from libai.utils.failure import describe
 
-# name -> (module, one line of help)
+# The module libai.cli.<name> -> one line of help, and the arguments of an example
 COMMANDS = {
-    "train": ("libai.cli.train", "train or evaluate a config on N ranks"),
-    "schedule": ("libai.cli.schedule", "print, check and simulate a pipeline schedule"),
-    "bench": ("libai.cli.bench", "run a benchmark"),
+    "train": ("train or evaluate a config on N ranks", "gpt_quickstart.py 2"),
+    "new": ("start a project from a template", "mine"),
+    "report": ("plot and compare runs on one HTML page", "output/gpt_quickstart"),
+    "generate": ("continue a prompt with a language model", 'gpt2 "Once upon a time"'),
+    "export": ("write a run's model as a Hugging Face folder", "output/gpt_quickstart exported"),
+    "schedule": ("print, check and simulate a pipeline schedule", "dualpipev --ranks 2 --micro-batches 4"),
+    "bench": ("run the training or the checkpoint benchmark", "train gpt_mock.json"),
+    "env": ("print what a bug report needs", ""),
 }
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="libai", epilog="`libai COMMAND --help` describes a command.")
+    examples = [f"  libai {name} {example}".rstrip() for name, (_, example) in COMMANDS.items()]
+    parser = argparse.ArgumentParser(
+        prog="libai",
+        epilog="\n".join(["examples:", *examples, "", "`libai COMMAND --help` describes a command."]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=f"libai {libai.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (_, summary) in COMMANDS.items():
+    for name, (summary, _) in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    module, _ = COMMANDS[parser.parse_args(argv[:1]).command]
+    command = parser.parse_args(argv[:1]).command
     try:
-        return importlib.import_module(module).main(argv[1:])
+        return importlib.import_module(f"libai.cli.{command}").main(argv[1:])
     except (LibaiError, KeyboardInterrupt) as error:
         message, code = describe(error)
         print(message, file=sys.stderr)
