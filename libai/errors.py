@@ -21,6 +21,14 @@ class CheckpointError(LibaiError, RuntimeError):
     """A checkpoint that cannot be written, or cannot be read whole."""
 
 
+class HubError(LibaiError, ValueError):
+    """A pretrained model or tokenizer that cannot be fetched, read or written."""
+
+
+class HubUnreachableError(HubError):
+    """The hub does not answer, and the cache lacks the file."""
+
+
 class TrainingError(LibaiError, RuntimeError):
     """A run that must not go on, such as one whose loss is no longer finite."""
 
