@@ -5,7 +5,7 @@ source "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/tools/environment.
 
 usage() {
     cat <<'END'
-usage: bash train.sh FILE CONFIG N [--resume | --eval-only | --fast-dev-run] [key=value ...]
+usage: bash train.sh FILE CONFIG N [--resume | --eval-only | --fast-dev-run | --dry-run] [key=value ...]
 example: bash train.sh tools/train_net.py configs/gpt_quickstart.py 2
 N is the number of ranks on this host. NODE, NODE_RANK, ADDR and PORT spread a run over several hosts.
 END

@@ -60,6 +60,7 @@ train = dict(
         allow_initial_weights=False,
     ),
     sample=dict(enabled=False, prompt="\n", tokens=200, temperature=0.8),
+    wandb=dict(enabled=False, project="libai", entity=None, name=None),
     # These matter only on a GPU.
     input_placement_device="cuda",
     rdma_enabled=True,

@@ -36,5 +36,8 @@ def default_argument_parser(epilog: str | None = None) -> argparse.ArgumentParse
     )
     parser.add_argument("--eval-only", action="store_true", help="evaluate without training")
     parser.add_argument("--fast-dev-run", action="store_true", help="train 20 iterations, to try a config")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print the plan and try one batch, writing nothing"
+    )
     parser.add_argument("opts", nargs="*", metavar="key=value", help="overrides; +key=value adds a new key")
     return parser

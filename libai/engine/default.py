@@ -14,11 +14,12 @@ from libai.config.check import with_defaults
 from libai.data import DistTensorData, Instance
 from libai.data.seeding import seed_generators
 from libai.engine import hooks, loaders
+from libai.engine.dry_run import try_one_update
 from libai.engine.hook_base import HookBase
 from libai.engine.model_checks import check_model, check_training_memory
 from libai.engine.plan import apply_plan, resolve_length, resolve_plan, schedule_config
-from libai.engine.run_hooks import PipelineTrace, SaveOnTerminate, TextSample
-from libai.engine.startup import default_setup, record_data
+from libai.engine.run_hooks import PipelineTrace, ResourceMeter, SaveOnTerminate, TextSample
+from libai.engine.startup import default_setup, is_dry_run, record_data
 from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase
 from libai.errors import DataError
 from libai.evaluation import inference_on_dataset, print_csv_format
@@ -35,6 +36,7 @@ from libai.utils.events import (
     EventWriter,
     JSONWriter,
     TensorboardXWriter,
+    WandbWriter,
     truncate_metrics,
 )
 
@@ -78,7 +80,7 @@ class DefaultTrainer(TrainerBase):
         self.model.train()
         check_model(self.model, plan)
         self.optimizer = self.build_optimizer(cfg, self.model)
-        check_training_memory(self.optimizer, plan.use_graph)
+        check_training_memory(self.model, self.optimizer, plan.use_graph)
         create_moments(self.optimizer)
         self.lr_scheduler = self.build_lr_scheduler(cfg, self.optimizer)
 
@@ -102,8 +104,10 @@ class DefaultTrainer(TrainerBase):
         self.checkpointer = build_checkpointer(
             cfg, self.model, optimizer=self.optimizer, lr_scheduler=self.lr_scheduler, trainer=self
         )
-        self.checkpointer.claim(resume=bool(cfg.train.get("resume")))
-        self.resume_or_load(bool(cfg.train.get("resume")))
+        resume = bool(cfg.train.get("resume"))
+        if not is_dry_run():
+            self.checkpointer.claim(resume=resume)
+        self.resume_or_load(resume)
         self.register_hooks(self.build_hooks())
 
     def resume_or_load(self, resume: bool = True) -> None:
@@ -119,6 +123,15 @@ class DefaultTrainer(TrainerBase):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._trainer.load_state_dict(state["progress"])
         self._hook_states = dict(state["hooks"])  # kept until training starts: scripts register hooks later
+
+    def _restore_hooks(self) -> None:
+        named = self._named_hooks()
+        for name, state in self._hook_states.items():
+            if name in named:
+                named[name].load_state_dict(state)
+            else:
+                logger.warning("The checkpoint has the state of a hook %s, which this run lacks.", name)
+        self._hook_states = {}
 
     def _named_hooks(self) -> dict[str, HookBase]:
         seen: Counter[str] = Counter()
@@ -137,6 +150,7 @@ class DefaultTrainer(TrainerBase):
         model = self.model if self.graph_eval is None else self.graph_eval
         built: list[HookBase] = [
             hooks.IterationTimer(),
+            ResourceMeter(self.global_batch_size, train.log_period),
             hooks.LRScheduler(),
             hooks.ProgressBar(self.max_iter),
         ]
@@ -145,7 +159,7 @@ class DefaultTrainer(TrainerBase):
                 hooks.EvalHook(evaluation.eval_period, lambda: self.test(self.cfg, self.test_loader, model))
             )
         # Rows are written before checkpoints, so that a resumed run has every row.
-        if dist.is_main_process():
+        if dist.is_main_process() and not is_dry_run():
             built.append(hooks.PeriodicWriter(self.build_writers(), train.log_period))
         if evaluates:
             best = evaluation.eval_period, self.checkpointer, evaluation.eval_metric, evaluation.eval_mode
@@ -167,27 +181,32 @@ class DefaultTrainer(TrainerBase):
     def build_writers(self) -> list[EventWriter]:
         folder, window = Path(self.cfg.train.output_dir), self.cfg.train.log_period
         truncate_metrics(folder / "metrics.json", self.start_iter)
-        return [
+        writers = [
             CommonMetricPrinter(self.global_batch_size, self.max_iter),
             JSONWriter(folder / "metrics.json", window),
             TensorboardXWriter(folder, window),
         ]
+        wandb = dict(self.cfg.train.wandb)
+        if wandb.pop("enabled"):
+            writers.append(WandbWriter(folder, window, **wandb))
+        return writers
 
     def train(self) -> None:  # type: ignore[override]
-        named = self._named_hooks()
-        for name, state in self._hook_states.items():
-            if name in named:
-                named[name].load_state_dict(state)
-            else:
-                logger.warning("The checkpoint has the state of a hook %s, which this run lacks.", name)
-        self._hook_states = {}
+        self._restore_hooks()
         if self.start_iter >= self.max_iter:
             logger.info(
                 "The run has done %d of %d iterations; nothing is left.", self.start_iter, self.max_iter
             )
-            return
-        logger.info("Training from iteration %d to %d", self.start_iter, self.max_iter)
-        super().train(self.start_iter, self.max_iter)
+        elif is_dry_run():
+            try_one_update(self)
+        else:
+            logger.info("Training from iteration %d to %d", self.start_iter, self.max_iter)
+            super().train(self.start_iter, self.max_iter)
+
+    def before_train(self) -> None:
+        self.storage.samples = self._trainer.consumed_samples
+        self.storage.tokens = self._trainer.consumed_tokens
+        super().before_train()
 
     def after_step(self) -> None:
         # A checkpoint must hold what every other hook made of this iteration, also those registered later.

@@ -34,3 +34,9 @@ class HookBase:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def is_due(trainer: Any, period: int | None) -> bool:
+    """Whether `period` fires in this iteration. Every period fires in the last one."""
+    done = trainer.iter + 1
+    return done == trainer.max_iter or (period is not None and period > 0 and done % period == 0)

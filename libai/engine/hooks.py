@@ -16,11 +16,12 @@ from typing import Any
 from tqdm import tqdm
 
 from libai import checkpoint
-from libai.engine.hook_base import HookBase
+from libai.engine.hook_base import HookBase, is_due
 from libai.errors import ConfigError
 from libai.evaluation.utils import flatten_results_dict
 from libai.runtime import flow
 from libai.utils import distributed as dist
+from libai.utils import shards
 from libai.utils.events import EventWriter, format_duration
 
 __all__ = [
@@ -38,11 +39,6 @@ __all__ = [
 logger = logging.getLogger(__name__)
 
 _Callback = Callable[[Any], object] | None
-
-
-def _due(trainer: Any, period: int | None) -> bool:
-    done = trainer.iter + 1
-    return done == trainer.max_iter or (period is not None and period > 0 and done % period == 0)
 
 
 class CallbackHook(HookBase):
@@ -95,6 +91,7 @@ class IterationTimer(HookBase):
         self._step_start = time.perf_counter()
 
     def after_step(self) -> None:
+        shards.wait_for_ops()  # the optimizer's step may still be queued
         seconds = time.perf_counter() - self._step_start
         self.trainer.storage.put_scalar("time", seconds)
         self._steps += 1
@@ -150,7 +147,7 @@ class EvalHook(HookBase):
         self._period, self._evaluate = eval_period, eval_function
 
     def after_step(self) -> None:
-        if not _due(self.trainer, self._period):
+        if not is_due(self.trainer, self._period):
             return
         results = self._evaluate()
         if results is None:
@@ -179,7 +176,7 @@ class PeriodicWriter(HookBase):
                 raise ConfigError(f"A writer must be a libai.utils.events.EventWriter, not {writer!r}.")
 
     def after_step(self) -> None:
-        if _due(self.trainer, self._period) or self.trainer.storage.evaluation():
+        if is_due(self.trainer, self._period) or self.trainer.storage.evaluation():
             self._write()
             self._wrote_last_iteration = self.trainer.iter + 1 == self.trainer.max_iter
 
@@ -243,7 +240,7 @@ class BestCheckpointer(HookBase):
         self.best_iter: int | None = None
 
     def after_step(self) -> None:
-        value = self._current() if _due(self.trainer, self._period) else None
+        value = self._current() if is_due(self.trainer, self._period) else None
         if value is None:
             return
         if not math.isfinite(value):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from libai.utils import distributed as dist
 
 def main(args: Any = None, trainer_class: type[DefaultTrainer] = DefaultTrainer) -> None:
     args = args or default_argument_parser().parse_args()
+    sys.dont_write_bytecode |= getattr(args, "dry_run", False)  # no __pycache__ beside the user's code
     cfg = LazyConfig.apply_overrides(LazyConfig.load(args.config_file), args.opts)
     default_setup(cfg, args)
     if args.eval_only:

@@ -1,7 +1,8 @@
 """Checks of a built model against the run's layout and the machine, before the first step."""
 
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from libai.engine.plan import RunPlan
@@ -11,7 +12,7 @@ from libai.pipeline.sequential import PipelineLayer
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 from libai.utils import shards
-from libai.utils.memory import require_memory
+from libai.utils.memory import format_size, require_memory
 
 logger = logging.getLogger(__name__)
 
@@ -45,22 +46,39 @@ def check_model(model: nn.Module, plan: RunPlan) -> None:
         )
 
 
-def check_training_memory(optimizer: Any, use_graph: bool) -> None:
-    """Refuse a model whose gradients and optimizer state will not fit beside it."""
+def check_training_memory(model: nn.Module, optimizer: Any, use_graph: bool) -> None:
+    """Log what each rank will hold, and refuse a model whose gradients and optimizer state will not fit."""
     momentum = any("momentum" in group and group["momentum"] for group in optimizer.param_groups)
     slots = 2 if isinstance(optimizer, flow.optim.Adam | flow.optim.AdamW) else int(momentum)
-    parameters, ranks = trainable_parameters(optimizer), dist.ranks_on_this_host()
-
-    def size(sbp_of: Callable[[flow.Tensor], Any]) -> int:
-        return sum(
-            shards.count_held(p.shape, p.placement, sbp_of(p), rank) * shards.element_size(p.dtype)
-            for p in parameters
-            for rank in ranks
-            if not p.is_cuda
-        )
-
     copies = 2 if use_graph else 1  # a graph has its own, and the buffers that it hands them over in
-    needs = {"gradients": copies * size(lambda p: p.sbp), "optimizer state": slots * size(update_sbp)}
+    trained, own = trainable_parameters(optimizer), dist.get_rank()
+
+    def count(p: flow.Tensor, sbp: Any) -> int:
+        return shards.count_held(p.shape, p.placement, sbp, own)
+
+    held = dist.all_gather_py_object(
+        {
+            "parameters": sum(count(p, p.sbp) for p in model.parameters()),
+            "weights": sum(count(p, p.sbp) * shards.element_size(p.dtype) for p in model.parameters()),
+            "gradients": copies * sum(count(p, p.sbp) * shards.element_size(p.dtype) for p in trained),
+            "optimizer state": slots
+            * sum(count(p, update_sbp(p)) * shards.element_size(p.dtype) for p in trained),
+        }
+    )
+    logger.info("Estimated memory per rank, before activations:\n  %s", "\n  ".join(_memory_lines(held)))
+    if dist.get_dist_util().device_type == "cpu":
+        here = [held[rank] for rank in dist.ranks_on_this_host()]
+        needs = {part: sum(rank[part] for rank in here) for part in ("gradients", "optimizer state")}
+        require_memory(needs, "Training this model")
     dist.synchronize()  # or a faster rank's state would count as missing memory
-    require_memory(needs, "Training this model")
-    dist.synchronize()
+
+
+def _memory_lines(held: Sequence[dict[str, int]]) -> Iterator[str]:
+    for sizes, group in itertools.groupby(range(len(held)), held.__getitem__):
+        first, *rest = group
+        parts = {name: size for name, size in sizes.items() if name != "parameters"}
+        yield (
+            (f"ranks {first} to {rest[-1]}, each" if rest else f"rank {first}")
+            + f": {sizes['parameters']:,} parameters, {format_size(sum(parts.values()))} = "
+            + " + ".join(f"{name} {format_size(size)}" for name, size in parts.items())
+        )

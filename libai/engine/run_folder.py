@@ -37,8 +37,7 @@ def claim(output_dir: str | os.PathLike[str]) -> None:
     folder = Path(output_dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK | os.X_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        _check_access(folder)
         descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         if any(os.path.sameopenfile(descriptor, other) for other in _held):
             os.close(descriptor)
@@ -51,9 +50,35 @@ def claim(output_dir: str | os.PathLike[str]) -> None:
         _held.append(descriptor)
         _undo_unfinished_move(folder)
     except OSError as error:
-        raise ConfigError(
-            f"Cannot write to the output folder {folder}: {error.strerror}. Set train.output_dir to another."
-        ) from None
+        raise _unwritable(folder, error) from None
+
+
+def preview(folder: Path, resume: bool) -> list[str]:
+    """What a run would do to the folder, as warnings, without touching it."""
+    try:
+        _check_access(next(path for path in (folder, *folder.absolute().parents) if path.exists()))
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    if resume or not any(map(_belongs_to_run, folder.glob("*"))):
+        return []
+    return [f"{folder} holds an earlier run, which would move to {folder / 'previous'}."]
+
+
+def unused_name(folder: Path, stem: str, suffix: str) -> str:
+    return next(name for n in itertools.count(1) if not (folder / (name := f"{stem}.{n}.{suffix}")).exists())
+
+
+def _check_access(folder: Path) -> None:
+    if not folder.is_dir():
+        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+def _unwritable(folder: Path, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"Cannot write to the output folder {folder}: {error.strerror}. Set train.output_dir to another."
+    )
 
 
 def _lock(descriptor: int, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Hooks that the default trainer adds for itself: a text sample, a pipeline trace, and a clean stop."""
+"""Hooks that the default trainer adds for itself: rates and memory, a text sample, a pipeline trace, and a clean stop."""
 
 import logging
 import signal
@@ -8,15 +8,49 @@ from typing import Any
 
 import numpy as np
 
-from libai.engine.hook_base import HookBase
+from libai.engine.hook_base import HookBase, is_due
 from libai.engine.hooks import PeriodicCheckpointer
 from libai.errors import ConfigError, Terminated
 from libai.inference import sample_tokens
 from libai.pipeline import write_chrome_trace
 from libai.pipeline.runner import Runner
+from libai.runtime import flow
 from libai.utils import distributed as dist
+from libai.utils.memory import peak_memory
 
 logger = logging.getLogger(__name__)
+
+
+def peak_memory_by_rank() -> list[int]:
+    """Bytes on each rank's device. Every rank must call this."""
+    if dist.get_dist_util().device_type == "cuda":
+        own = int(flow._oneflow_internal.GetCUDAMemoryUsed() * 2**20)  # OneFlow keeps no peak of its own
+    else:
+        own = peak_memory()
+    return dist.all_gather_array(np.array([own], np.int64))[:, 0].tolist()
+
+
+class ResourceMeter(HookBase):
+    """Stores the throughput, and every `period` the highest peak memory of any rank. It follows the timer."""
+
+    def __init__(self, batch_size: int, period: int) -> None:
+        self._batch_size, self._period = batch_size, period
+        self._tokens = self._peak = 0
+
+    def before_train(self) -> None:
+        self._tokens = self.trainer.storage.tokens
+
+    def after_step(self) -> None:
+        storage = self.trainer.storage
+        if "time" in storage.histories():
+            seconds = storage.history("time").latest()
+            storage.put_scalar("samples_per_second", self._batch_size / seconds)
+            if storage.tokens > self._tokens:
+                storage.put_scalar("tokens_per_second", (storage.tokens - self._tokens) / seconds)
+        self._tokens = storage.tokens
+        if is_due(self.trainer, self._period):
+            self._peak = max(self._peak, *peak_memory_by_rank())
+            storage.put_scalar("peak_memory_gib", self._peak / 2**30, smoothing_hint=False)
 
 
 class TextSample(HookBase):

@@ -1,4 +1,4 @@
-"""Writers that take a run's scalars from the `EventStorage` to the log, `metrics.json` and TensorBoard."""
+"""Writers that take a run's scalars from the `EventStorage` to the log, `metrics.json` and dashboards."""
 
 import json
 import logging
@@ -8,6 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from libai.config.compare import read_flat, without_secrets
+from libai.errors import ConfigError
 from libai.utils.storage import EventStorage, HistoryBuffer, get_event_storage
 
 __all__ = [
@@ -17,6 +19,7 @@ __all__ = [
     "HistoryBuffer",
     "JSONWriter",
     "TensorboardXWriter",
+    "WandbWriter",
     "format_duration",
     "get_event_storage",
     "truncate_metrics",
@@ -196,3 +199,38 @@ class TensorboardXWriter(EventWriter):
         if self._writer is not None:
             self._writer.close()
             self._writer = None
+
+
+class WandbWriter(EventWriter):
+    """Sends scalars, and the config.yaml in `log_dir`, to Weights & Biases. Other keywords go to `wandb.init`.
+
+    A resumed run is a new W&B run in the same group, because W&B cannot take back repeated iterations.
+    """
+
+    def __init__(self, log_dir: str | os.PathLike, window_size: int = 20, **kwargs: Any) -> None:
+        try:
+            import wandb
+        except ImportError:
+            raise ConfigError(
+                "Weights & Biases is not installed. Install the extra, with `pip install 'libai[wandb]'`, or "
+                "set train.wandb.enabled=False."
+            ) from None
+        folder = Path(log_dir).absolute()
+        saved = read_flat(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
+        config = {key: without_secrets(key, value) for key, value in saved.items()}
+        try:
+            self._run = wandb.init(**{"dir": folder, "group": folder.name, "config": config, **kwargs})
+        except wandb.Error as error:
+            raise ConfigError(
+                f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
+            ) from None
+        # W&B's own step may never go back, but a later hook's value belongs to an earlier iteration.
+        self._run.define_metric("*", step_metric="iteration")
+        self._unwritten = _Unwritten(window_size)
+
+    def write(self) -> None:
+        for iteration, scalars in self._unwritten.take():
+            self._run.log({**scalars, "iteration": iteration})
+
+    def close(self) -> None:
+        self._run.finish()

@@ -1,4 +1,4 @@
-"""Say that something will not fit in memory, before the kernel kills the process for trying."""
+"""Memory used and left, so as to say that something will not fit before the kernel kills the process."""
 
 import contextlib
 from collections.abc import Mapping
@@ -17,6 +17,16 @@ def available_memory() -> int:
         statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
         available = min(available, int((group / "memory.max").read_text()) - int(statistics["anon"]))
     return available
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident. `getrusage` would count its parent's too."""
+    with open("/proc/self/status", "rb") as lines:
+        return next(int(line.split()[1]) for line in lines if line.startswith(b"VmHWM:")) * 1024
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 def require_memory(needs: Mapping[str, int], purpose: str) -> None:

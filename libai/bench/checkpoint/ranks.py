@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from libai.layers.initializers import Normal
 from libai.layers.sharding import create_parameter
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
+from libai.utils.memory import peak_memory
 from libai.utils.shards import wait_for_ops
 
 _RANDOM = Normal(0.02)
@@ -66,13 +66,13 @@ def _measure(work: Callable[[], Any]) -> dict[str, float]:
     work()
     dist.synchronize()
     end, cpu, after = time.time(), time.process_time() - cpu, psutil.net_io_counters()
-    ranks = dist.all_gather_py_object((start, end, cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+    ranks = dist.all_gather_py_object((start, end, cpu, peak_memory()))
     starts, ends, cpus, peaks = zip(*ranks, strict=True)
     return dict(
         start=min(starts),
         end=max(ends),
         cpu_seconds=sum(cpus),
-        memory=1024 * sum(peaks),
+        memory=sum(peaks),
         received=after.bytes_recv - network.bytes_recv,
         sent=after.bytes_sent - network.bytes_sent,
     )

@@ -3,18 +3,15 @@
 import csv
 import json
 import os
-import platform
 import statistics
-import subprocess
 from collections.abc import Mapping, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import libai
 from libai.bench.checkpoint.cases import MODEL_ID, STRATEGIES, Case
+from libai.utils.machine import checkout_state, cpu_info, package_versions
 
 _FIRST = ["benchmark_case_id", "benchmark_group"]
 _PERCENTILES = (50, 90, 95, 99)
@@ -23,20 +20,9 @@ _LAST = [
 ]
 
 
-def _commit() -> str:
-    checkout = Path(libai.__file__).parents[1]
-    try:
-        command = ["git", f"--git-dir={checkout / '.git'}", "rev-parse", "HEAD"]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        return ""  # installed from a wheel
-
-
 def environment(storage: str, bucket: str, cases: Sequence[Case]) -> dict[str, Any]:
     """The columns that all rows of a run share."""
-    cpu = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
-    wanted = ("oneflow", "numpy", "xxhash", "fsspec", "s3fs", "gcsfs")
-    packages = {name: found.version for name in wanted for found in metadata.distributions(name=name)}
+    packages = package_versions("oneflow", "numpy", "xxhash", "fsspec", "s3fs", "gcsfs")
     return dict(
         benchmark_group="checkpointing/libai",
         workload_family="checkpointing",
@@ -44,10 +30,10 @@ def environment(storage: str, bucket: str, cases: Sequence[Case]) -> dict[str, A
         config_sweep_axes_requested=" ".join(dict.fromkeys(case.axis for case in cases)),
         distributed_backend="oneflow",
         compute_accelerator_type="cpu",
-        machine_type=cpu[0].partition(":")[2].strip() if cpu else platform.machine(),
-        benchmark_source_commit_sha=_commit(),
+        machine_type=cpu_info("model name"),
+        benchmark_source_commit_sha=(checkout_state() or {}).get("commit", ""),
         requirements_override="",
-        requirements_resolved=json.dumps({"libai": libai.__version__, **packages}),
+        requirements_resolved=json.dumps(packages),
         gcs_bucket_name=bucket,
         bucket_type=storage,
         host_vcpu_count=os.cpu_count(),

@@ -1,20 +1,16 @@
 """What a run was made with, kept beside its config so that a rerun can say what differs."""
 
-import hashlib
-import importlib.metadata
 import json
 import logging
 import os
-import platform
-import re
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
-import libai
+from libai.config.compare import without_secrets
 from libai.config.text import write_text
+from libai.utils.machine import checkout_state, git_state, package_versions
 
 VERSION = 1
 _PACKAGES = ("oneflow", "numpy", "omegaconf", "pyyaml", "safetensors", "scipy-openblas32")
@@ -22,52 +18,26 @@ _PACKAGES = ("oneflow", "numpy", "omegaconf", "pyyaml", "safetensors", "scipy-op
 
 def run_record(data_fingerprint: dict[str, str]) -> dict[str, Any]:
     """The command, versions, git state and data of this process's run."""
-    checkout = Path(libai.__file__).parents[1]
     return {
         "version": VERSION,
-        "command": _without_secrets(os.environ.get("LIBAI_COMMAND") or shlex.join(sys.argv)),
+        "command": _masked(os.environ.get("LIBAI_COMMAND") or shlex.join(sys.argv)),
         "working_folder": os.getcwd(),
-        "packages": _package_versions(),
+        "packages": package_versions(*_PACKAGES),
         # The user's project, or LiBai's own checkout when the run starts outside any repository.
-        "git": _git_state(Path.cwd()) or (_git_state(checkout) if (checkout / ".git").exists() else None),
+        "git": git_state(Path.cwd()) or checkout_state(),
         "data": dict(data_fingerprint),
     }
 
 
-def _without_secrets(command: str) -> str:
+def _masked(command: str) -> str:
     """The command as typed, unless it has storage options or a password in a URL: those are masked."""
     try:
         words = shlex.split(command)
     except ValueError:
         words = command.split()
-    masked = [re.sub(r"://[^/]*@", "://***@", word) for word in words]
-    masked = [f"{word.partition('=')[0]}=***" if "storage_options" in word else word for word in masked]
+    pairs = (word.partition("=") if "=" in word else ("", "", word) for word in words)
+    masked = [key + sign + without_secrets(key + value, value) for key, sign, value in pairs]
     return command if masked == words else shlex.join(masked)
-
-
-def _package_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "libai": libai.__version__}
-    for name in _PACKAGES:
-        try:
-            versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    return versions
-
-
-def _git_state(folder: Path) -> dict[str, Any] | None:
-    def git(*args: str) -> bytes:
-        command = ["git", "--no-optional-locks", "-C", str(folder), *args]
-        return subprocess.run(command, capture_output=True, check=True, timeout=10).stdout
-
-    try:
-        commit = git("rev-parse", "HEAD").decode().strip()
-        # Plumbing, so that the user's diff settings do not change the digest.
-        changes = git("diff-index", "--patch", "--full-index", "HEAD", "--")
-    except (OSError, subprocess.SubprocessError):
-        return None
-    digest = hashlib.sha256(changes).hexdigest()[:16] if changes else None
-    return {"commit": commit, "dirty": bool(changes), "changes": digest}
 
 
 def write_record(output_dir: str | os.PathLike[str], record: dict[str, Any], name: str = "run.json") -> None:

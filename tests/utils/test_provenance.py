@@ -4,7 +4,7 @@ import sys
 import omegaconf
 import pytest
 
-from libai.engine.provenance import differences, read_record, run_record, write_record
+from libai.utils.provenance import differences, read_record, run_record, write_record
 
 
 def git(*args):
