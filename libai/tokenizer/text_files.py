@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 _PIECE = 1 << 20
+MAX_LINE = 1 << 25  # characters
 # UTF-32 LE comes first because its mark begins with that of UTF-16 LE.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -77,7 +78,21 @@ class TextFile:
         if rest:
             yield rest
 
+    def lines(self) -> Iterator[str]:
+        """The lines, without their ends."""
+        rest, count = "", 0
+        for text in self._decoded():
+            first, *others = text.split("\n")
+            if len(rest := rest + first) > MAX_LINE:
+                raise DataError(f"{self}, line {count + 1}: over {MAX_LINE:,} characters long. Split it.")
+            for line in others:
+                yield rest
+                rest, count = line, count + 1
+        if rest:
+            yield rest
+
     def _decoded(self) -> Iterator[str]:
+        line = 1
         with self._open() as stream:
             mark, encoding = _encoding(stream.read(4))
             stream.seek(len(mark))
@@ -88,10 +103,15 @@ class TextFile:
                     text = decoder.decode(block, final=not block)
                 except UnicodeDecodeError as error:
                     offset = stream.tell() - len(error.object) + error.start
+                    before = error.object[: error.start].decode(encoding)
+                    line += (
+                        io.IncrementalNewlineDecoder(None, translate=True).decode(before, True).count("\n")
+                    )
                     raise DataError(
                         f"{self} is not valid {encoding.upper()}: byte 0x{error.object[error.start]:02x} at "
-                        f"offset {offset}. Save it as UTF-8, for example with `iconv -f cp1252 -t utf-8`."
+                        f"offset {offset}, in line {line}. Save it as UTF-8, for example with `iconv -f cp1252 -t utf-8`."
                     ) from None
+                line += text.count("\n")
                 yield text
                 if not block:
                     return
