@@ -149,6 +149,7 @@ def build_nlp_train_val_test_loader(
 ) -> tuple[Loader, Loader | None, Loader | None]:
     """Cut each data set into consecutive train, validation and test parts, in the ratios of `splits`.
 
+    Data sets on token files are cut between documents, and others between samples.
     `weights` are the data sets' shares of the training samples; None follows their sizes. Validation and
     test samples each count once, and a part with no samples has None for a loader.
     """
@@ -167,7 +168,7 @@ def build_nlp_train_val_test_loader(
         if not part and (shares[i] if shares else not any(train)):
             raise DataError(
                 f"splits[{i}]={splits[i]} leaves none of the {len(datasets[i])} samples of data set {i} for "
-                "training. Raise the first number."
+                "training. Raise the first number, or use more documents."
             )
     train_loader, _, _ = build_nlp_train_loader(
         mixing.blend(train, shares) if shares else [part for part in train if part],
@@ -182,13 +183,15 @@ def build_nlp_train_val_test_loader(
         global_batch_size,
     )
 
-    def held_out(name: str, parts: Sequence[mixing.DatasetPart], column: int) -> Loader | None:
+    def held_out(name: str, parts: Sequence[Any], column: int) -> Loader | None:
         if not any(parts):
             if any(ratio[column] for ratio in ratios):
                 logger.warning(f"splits={splits} leaves no {name} samples, so there is no {name} loader.")
             return None
         mixed = _mix([part for part in parts if part], dataset_mixer)
-        return build_nlp_test_loader([mixed], test_batch_size, test_sampler, num_workers, seed, collate_fn)
+        loader = build_nlp_test_loader([mixed], test_batch_size, test_sampler, num_workers, seed, collate_fn)
+        loader.name = name
+        return loader
 
     return train_loader, held_out("validation", validation, 1), held_out("test", test, 2)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from libai.data.samplers import CyclicSampler, SingleRoundSampler
-from libai.data.seeding import borrowed_generators, is_deterministic, seed_generators
+from libai.data.seeding import borrowed_generators, in_epoch, is_deterministic, seed_generators
 from libai.data.structures import DistTensorData, Instance
 from libai.data.workers import map_in_workers
 from libai.errors import ConfigError, DataError
@@ -44,6 +44,7 @@ class Loader:
     """Yields this data rank's micro-batches. The `build_*_loader` functions make it."""
 
     mixup_func: Callable[..., Any] | None = None
+    name: str | None = None  # of its results in an evaluation; by default, the data set's class
 
     def __init__(
         self,
@@ -113,13 +114,13 @@ class Loader:
     def _load(self, job: _Job) -> list[Instance]:
         draws = not is_deterministic(self.dataset)
         if not draws and self.collate_fn is trivial_batch_collator:
-            return [trivial_batch_collator([self._sample(index) for index in job.indices])]
+            return [trivial_batch_collator(list(map(self._sample, job.indices, job.keys)))]
         with borrowed_generators():
             samples = []
             for index, key in zip(job.indices, job.keys, strict=True):
                 if draws:
                     seed_generators(self.seed, self.training, key)
-                samples.append(self._sample(index))
+                samples.append(self._sample(index, key))
             if self.collate_fn is not trivial_batch_collator:
                 seed_generators(self.seed, self.training, job.keys[0], "collate")
             batch = self.collate_fn(samples)
@@ -132,9 +133,10 @@ class Loader:
             return [batch]
         return [_take_rows(batch, rows, len(samples)) for rows in job.keep]
 
-    def _sample(self, index: int) -> Any:
+    def _sample(self, index: int, key: int) -> Any:
         try:
-            return self.dataset[index]
+            with in_epoch(key // len(self.dataset) if self.training else 0):
+                return self.dataset[index]
         except StopIteration as error:  # would pass for the end of the data
             raise DataError(f"The data set raised StopIteration for sample {index}.") from error
 

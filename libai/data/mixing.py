@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from libai.data.identity import fingerprint
-from libai.data.seeding import is_deterministic
+from libai.data.seeding import current_epoch, in_epoch, is_deterministic
 from libai.errors import ConfigError
 from libai.runtime import flow
 
@@ -24,7 +24,10 @@ class DatasetPart(flow.utils.data.Dataset):
         return self.length
 
     def __getitem__(self, index: int) -> Any:
-        return self.dataset[self.rows[range(self.length)[index] % len(self.rows)]]
+        # Each epoch goes on where the last one stopped, so that all rows are repeated equally often.
+        epoch, row = divmod(current_epoch() * self.length + range(self.length)[index], len(self.rows))
+        with in_epoch(epoch):
+            return self.dataset[self.rows[row]]
 
     @property
     def deterministic(self) -> bool:
@@ -48,13 +51,22 @@ def shares(key: str, values: Any, count: int) -> list[Fraction]:
     return [number / sum(numbers) for number in numbers]
 
 
-def split(dataset: Any, ratios: Sequence[Fraction]) -> list[DatasetPart]:
-    bounds = [0, *(round(share * len(dataset)) for share in itertools.accumulate(ratios))]
-    return [DatasetPart(dataset, range(a, b), b - a) for a, b in itertools.pairwise(bounds)]
+def cut(count: int, ratios: Sequence[Fraction]) -> list[range]:
+    """Consecutive runs of `count` things, in these ratios."""
+    bounds = [0, *(round(share * count) for share in itertools.accumulate(ratios))]
+    return [range(a, b) for a, b in itertools.pairwise(bounds)]
 
 
-def blend(parts: Sequence[DatasetPart], weights: Sequence[Fraction]) -> list[DatasetPart]:
+def split(dataset: Any, ratios: Sequence[Fraction]) -> list[Any]:
+    """By documents where the data set has them, so that no text is in two parts; else by samples."""
+    if hasattr(dataset, "split_documents"):
+        return dataset.split_documents(ratios)
+    return [DatasetPart(dataset, rows, len(rows)) for rows in cut(len(dataset), ratios)]
+
+
+def blend(parts: Sequence[Any], weights: Sequence[Fraction]) -> list[Any]:
     """Lengthen parts until their sizes follow the weights. Shortening would hide samples for good."""
     used = [(part, weight) for part, weight in zip(parts, weights, strict=True) if weight]
     total = max(len(part) / weight for part, weight in used)
-    return [DatasetPart(part.dataset, part.rows, math.ceil(total * weight)) for part, weight in used]
+    lengths = [(part, math.ceil(total * weight)) for part, weight in used]
+    return [part if n == len(part) else DatasetPart(part, range(len(part)), n) for part, n in lengths]

@@ -1,4 +1,4 @@
-"""Seed the global generators for one sample, so that augmentation follows position and not process."""
+"""Random numbers for one sample, so that augmentation and masking follow position and not process."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
 from libai.runtime import flow
+
+_epoch = ContextVar("epoch", default=0)
 
 
 def _hash(*parts: int | str) -> int:
@@ -22,6 +25,26 @@ def seed_generators(*parts: int | str) -> None:
     random.seed(bits >> 64)
     np.random.seed(bits >> 32 & 0xFFFFFFFF)
     flow.manual_seed(bits & 0xFFFFFFFF)
+
+
+def own_generator(*parts: int | str) -> np.random.RandomState:
+    """A generator that depends on `parts` alone. NumPy never changes what RandomState's methods draw."""
+    return np.random.RandomState(np.random.PCG64(_hash(*parts)))
+
+
+def current_epoch() -> int:
+    """How often training has been through the data set that is being read; 0 outside a train loader."""
+    return _epoch.get()
+
+
+@contextmanager
+def in_epoch(epoch: int) -> Iterator[None]:
+    # Not an argument of __getitem__, which would be lost in users' wrappers and subclasses.
+    token = _epoch.set(epoch)
+    try:
+        yield
+    finally:
+        _epoch.reset(token)
 
 
 @contextmanager

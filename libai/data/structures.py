@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ from libai.errors import DataError
 from libai.runtime import flow
 from libai.utils import distributed as dist
 from libai.utils.shards import from_local
+
+UNSCORED = -100  # the label of a place that adds nothing to the loss
 
 
 class _NotATensor(DataError, TypeError):
@@ -178,3 +180,17 @@ class Instance:
             except DataError as error:
                 raise type(error)(f"Field '{name}': {error}") from None
         return batch
+
+
+def instance_from_arrays(inputs: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray]) -> Instance:
+    """A sample whose `inputs` go to the first pipeline stage, and whose `labels` go to the last."""
+    return Instance(
+        **{name: DistTensorData(flow.from_numpy(array)) for name, array in inputs.items()},
+        **{name: DistTensorData(flow.from_numpy(array), placement_idx=-1) for name, array in labels.items()},
+    )
+
+
+def padded(values: Any, length: int, filler: int) -> np.ndarray:
+    row = np.full(length, filler, np.int64)
+    row[: len(values)] = values
+    return row

@@ -2,10 +2,10 @@
 
 import copy
 import logging
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
-from libai.config import instantiate
+from libai.config import instantiate, try_get_key
 from libai.config.instantiate import resolve_target
 from libai.config.names import parameters
 from libai.config.nodes import is_call
@@ -45,9 +45,23 @@ def build_loader(cfg: Any, node: Any, key: str, tokenizer: Any, training: bool) 
     return instantiate(node, _recursive_=False, **given)
 
 
+def test_nodes(cfg: Any) -> Iterator[tuple[str, Any]]:
+    """The keys and lazy loaders of `dataloader.test`, without those whose token files were left unset."""
+    nodes = cfg.dataloader.get("test") or []
+    for index, node in enumerate([nodes] if isinstance(nodes, Mapping) else nodes):
+        key, prefix = f"dataloader.test.{index}", "dataset.indexed_dataset.data_prefix"
+        if is_call(node) and try_get_key(node, prefix, default="") is None:
+            logger.info("%s is left out, because %s.dataset.data_prefix is not set.", key, key)
+        else:
+            yield key, node
+
+
 def named(loaders: Sequence[Any]) -> dict[str, Any]:
-    """Loaders by their data set's class name, numbered where names repeat."""
-    names = [type(getattr(loader, "dataset", loader)).__name__ for loader in loaders]
+    """Loaders by their own name or else their data set's class, numbered where names repeat."""
+    names = [
+        getattr(loader, "name", None) or type(getattr(loader, "dataset", loader)).__name__
+        for loader in loaders
+    ]
     return {
         name if names.count(name) == 1 else f"{name}_{names[:index].count(name)}": loader
         for index, (name, loader) in enumerate(zip(names, loaders, strict=True))

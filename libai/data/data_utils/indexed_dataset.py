@@ -253,6 +253,4 @@ class IndexedDatasetBuilder:
             yield
         except OSError as error:
             self.close()
-            raise DataError(
-                f"Cannot write {self.path}: {error.strerror}. Choose a writable folder with space."
-            ) from None
+            raise DataError(f"Cannot write {self.path}: {error.strerror}. Choose another folder.") from None

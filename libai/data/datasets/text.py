@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from fractions import Fraction
 
-import numpy as np
-
-from libai.data.structures import DistTensorData, Instance
+from libai.data.datasets.token_file import check_count
+from libai.data.structures import UNSCORED, Instance, instance_from_arrays, padded
 from libai.data.token_cache import load_tokens
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
 from libai.tokenizer import PreTrainedTokenizer
 from libai.tokenizer.text_files import PathLike, TextFile
-
-_UNSCORED = -100
 
 
 class TextDataset(flow.utils.data.Dataset):
@@ -70,14 +67,10 @@ class TextDataset(flow.utils.data.Dataset):
     def __getitem__(self, index: int) -> Instance:
         index, length = range(self._length)[index], self.max_seq_length
         window = self.tokens[index * self.stride :][: length + 1]
-        inputs, labels = np.zeros(length, np.int64), np.full(length, _UNSCORED, np.int64)
-        inputs[: len(window) - 1], labels[: len(window) - 1] = window[:-1], window[1:]
+        inputs, labels = padded(window[:-1], length, 0), padded(window[1:], length, UNSCORED)
         if self.split == "validation" and index > 0:
-            labels[: length - self.stride] = _UNSCORED  # the window before scored these
-        return Instance(
-            input_ids=DistTensorData(flow.from_numpy(inputs)),
-            labels=DistTensorData(flow.from_numpy(labels), placement_idx=-1),
-        )
+            labels[: length - self.stride] = UNSCORED  # the window before scored these
+        return instance_from_arrays({"input_ids": inputs}, {"labels": labels})
 
 
 def _check_arguments(tokenizer: object, length: int, split: str, fraction: float, stride: int) -> None:
@@ -88,9 +81,8 @@ def _check_arguments(tokenizer: object, length: int, split: str, fraction: float
         )
     if split not in ("train", "validation", "all"):
         raise ConfigError(f"split={split!r} must be 'train', 'validation' or 'all'.")
-    for key, value in (("max_seq_length", length), ("stride", stride)):
-        if not isinstance(value, int) or value < 1:
-            raise ConfigError(f"{key}={value!r} must be a whole number, 1 or more.")
+    check_count("max_seq_length", length, 1)
+    check_count("stride", stride, 1)
     if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
         raise ConfigError(f"validation_fraction={fraction!r} must be a number from 0 to 1.")
     if split != "train" and stride > length:
