@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from libai.errors import ConfigError, DataError
 from libai.tokenizer.text_files import PathLike, find_text, read_text
@@ -42,6 +43,18 @@ class ByteTokenizer(PreTrainedTokenizer):
         if type(self)._tokenize is not ByteTokenizer._tokenize or self._added_words():
             return super().encode_corpus(text)
         return np.frombuffer(text.encode(), np.uint8)
+
+    def _as_backend(self) -> Tokenizer | None:
+        if type(self) is not ByteTokenizer:
+            return None
+        # The library spells a printable byte as itself, and the others, in order, from U+0100 on.
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        others = (letter for letter in alphabet if ord(letter) > 255)
+        vocab = {chr(byte) if chr(byte) in alphabet else next(others): byte for byte in range(256)}
+        backend = Tokenizer(models.BPE(vocab, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = decoders.ByteLevel()
+        return _with_added_tokens(backend, self)
 
 
 class CharTokenizer(PreTrainedTokenizer):
@@ -103,6 +116,22 @@ class CharTokenizer(PreTrainedTokenizer):
             if np.array_equal(known[ids], wanted):
                 return ids
         return super().encode_corpus(text)  # also deals with unknown characters
+
+    def _as_backend(self) -> Tokenizer | None:
+        if type(self) is not CharTokenizer:
+            return None
+        backend = Tokenizer(models.WordLevel(self.get_vocab(), unk_token=self.unk_token or "<unk>"))
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+        backend.decoder = decoders.Fuse()
+        return _with_added_tokens(backend, self)
+
+
+def _with_added_tokens(backend: Tokenizer, source: PreTrainedTokenizer) -> Tokenizer:
+    specials = source.all_special_tokens
+    backend.add_tokens(
+        [AddedToken(token, special=token in specials) for token in source.added_tokens_encoder]
+    )
+    return backend
 
 
 def _code_points(text: str) -> np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import itertools
 import json
 import os
 import re
@@ -15,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from libai.errors import ConfigError, DataError
+from libai.tokenizer import framing, saved
+from libai.tokenizer.saved import SPECIAL_NAMES
 from libai.tokenizer.text_files import PathLike
 
-_FORMAT_VERSION = 1
-_SPECIALS = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "eod"))
 _SPACE_TO_DROP = re.compile(r" (?=[.?!,]|n't\b|'(?:m|s|ve|re)\b)")
 
 
@@ -119,12 +120,12 @@ class PreTrainedTokenizer:
 
     @property
     def special_tokens_map(self) -> dict[str, Any]:
-        names = (*_SPECIALS, "additional_special_tokens")
+        names = (*SPECIAL_NAMES, "additional_special_tokens")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
     @property
     def all_special_tokens(self) -> list[str]:
-        named = [getattr(self, name) for name in _SPECIALS]
+        named = [getattr(self, name) for name in SPECIAL_NAMES]
         return [token for token in dict.fromkeys(named + self.additional_special_tokens) if token]
 
     @property
@@ -135,12 +136,12 @@ class PreTrainedTokenizer:
         for name, value in tokens.items():
             if name == "additional_special_tokens":
                 self.additional_special_tokens = list(dict.fromkeys([*getattr(self, name), *(value or ())]))
-            elif name in _SPECIALS and (value is None or isinstance(value, str)):
+            elif name in SPECIAL_NAMES and (value is None or isinstance(value, str)):
                 setattr(self, name, value)
             else:
                 raise ConfigError(
                     f"{type(self).__name__} cannot take {name}={value!r}. Its special tokens are the strings "
-                    f"{', '.join(_SPECIALS)} and the list additional_special_tokens."
+                    f"{', '.join(SPECIAL_NAMES)} and the list additional_special_tokens."
                 )
 
     def add_special_tokens(self, special_tokens_dict: Mapping[str, Any]) -> int:
@@ -196,6 +197,9 @@ class PreTrainedTokenizer:
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         return self._id(tokens) if isinstance(tokens, str) else [self._id(token) for token in tokens]
 
+    def _text_ids(self, text: str) -> list[int]:
+        return self.convert_tokens_to_ids(self.tokenize(text))
+
     def build_inputs_with_special_tokens(
         self, token_ids_0: list[int], token_ids_1: list[int] | None = None
     ) -> list[int]:
@@ -218,7 +222,7 @@ class PreTrainedTokenizer:
                 f"return_tensors={return_tensors!r} must be None, 'np' or 'of', and 'of' if is_global is set."
             )
         rows = [
-            self.build_inputs_with_special_tokens(self.convert_tokens_to_ids(self.tokenize(one)))
+            self.build_inputs_with_special_tokens(self._text_ids(one))
             for one in ([text] if isinstance(text, str) else text)
         ]
         ids = rows[0] if isinstance(text, str) else rows
@@ -235,6 +239,43 @@ class PreTrainedTokenizer:
             self.convert_tokens_to_ids(self._tokenize_around(text, self._added_words())), np.int64
         )
 
+    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """`encode_corpus` of each text, in one call."""
+        return [self.encode_corpus(text) for text in texts]
+
+    def _framed(self, texts: list[list[int]]) -> tuple[list[int], list[int]]:
+        ids = self.build_inputs_with_special_tokens(*texts)
+        first = len(self.build_inputs_with_special_tokens(texts[0]))
+        return ids, [int(index >= first) for index in range(len(ids))]
+
+    def encode_inputs(
+        self, text: str, pair: str | None = None, *, max_length: int | None = None, pad: bool = False
+    ) -> dict[str, list[int]]:
+        """`input_ids`, `attention_mask` and `tokentype_ids` of a text or a pair, with its special tokens.
+
+        The longer text is cut first to fit `max_length`; `pad` fills the end up to it.
+        """
+        texts = [self._text_ids(one) for one in ([text] if pair is None else [text, pair])]
+        if max_length is not None:
+            if (room := max_length - len(self._framed([[] for _ in texts])[0])) < len(texts):
+                raise ConfigError(
+                    f"max_length={max_length} leaves no room beside the special tokens. Raise it."
+                )
+            texts = framing.truncate(texts, room)
+        ids, types = self._framed(texts)
+        if pad and (max_length is None or self.pad_token is None):
+            raise ConfigError(
+                f"Padding needs max_length and a pad_token, not {max_length} and {self.pad_token}. Give the "
+                "tokenizer a pad_token; its eos_token will do."
+            )
+        rest = [0] * (max_length - len(ids) if pad and max_length else 0)
+        padding = [self.pad_token_id] * len(rest)
+        return {
+            "input_ids": ids + padding,
+            "attention_mask": [1] * len(ids) + rest,
+            "tokentype_ids": types + rest,
+        }
+
     # Ids to text
 
     def _token(self, index: int) -> str:
@@ -242,11 +283,14 @@ class PreTrainedTokenizer:
             raise DataError(f"Token id {index} is outside the {len(self)} ids of {type(self).__name__}.")
         return self.added_tokens_decoder.get(index) or self._convert_id_to_token(index)
 
+    def _skipped_ids(self) -> set[int]:
+        return set(self.all_special_ids)
+
     def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if isinstance(ids, int):
             return self._token(ids)
-        skipped = set(self.all_special_ids if skip_special_tokens else ())
+        skipped = self._skipped_ids() if skip_special_tokens else set()
         return [self._token(int(index)) for index in ids if int(index) not in skipped]
 
     def convert_tokens_to_string(self, tokens: Sequence[str]) -> str:
@@ -262,74 +306,72 @@ class PreTrainedTokenizer:
         """The text of a list, array or tensor of ids. Both space options are on unless `keeps_spaces`."""
         if clean_up_tokenization_spaces is None:
             clean_up_tokenization_spaces = not self.keeps_spaces
+        tokens = self.convert_ids_to_tokens(token_ids, skip_special_tokens)
+        text = self._join([tokens] if isinstance(tokens, str) else tokens, spaces_between_special_tokens)
+        return _SPACE_TO_DROP.sub("", text) if clean_up_tokenization_spaces else text
+
+    def _join(self, tokens: list[str], spaces_between_special_tokens: bool | None) -> str:
         if spaces_between_special_tokens is None:
             spaces_between_special_tokens = not self.keeps_spaces
-        tokens = self.convert_ids_to_tokens(token_ids, skip_special_tokens)
         parts: list[str] = []
-        run: list[str] = []
-        for token in [tokens] if isinstance(tokens, str) else tokens:
-            if token in self.added_tokens_encoder:
-                parts += [self.convert_tokens_to_string(run), token]
-                run = []
-            else:
-                run.append(token)
-        parts.append(self.convert_tokens_to_string(run))
-        text = (" " if spaces_between_special_tokens else "").join(filter(None, parts))
-        return _SPACE_TO_DROP.sub("", text) if clean_up_tokenization_spaces else text
+        for added, group in itertools.groupby(tokens, self.added_tokens_encoder.__contains__):
+            run = list(group)
+            parts += run if added else [self.convert_tokens_to_string(run)]
+        return (" " if spaces_between_special_tokens else "").join(filter(None, parts))
 
     # Saving
 
     def save_vocabulary(self, save_directory: PathLike) -> tuple[str, ...]:
         """Copy the files of `vocab_files_names` that this tokenizer was made from."""
-        saved = []
+        files = []
         for argument, name in self.vocab_files_names.items():
             if source := self.init_kwargs.get(argument):
                 target = Path(save_directory, name)
                 if not (target.exists() and target.samefile(source)):
                     shutil.copyfile(source, target)
-                saved.append(str(target))
-        return tuple(saved)
+                files.append(str(target))
+        return tuple(files)
+
+    def _as_backend(self) -> Any:
+        """An equal `tokenizers.Tokenizer`, if there is one, for other libraries to load."""
+        return None
 
     def save_pretrained(self, save_directory: PathLike) -> tuple[str, ...]:
-        """Write a folder that `from_pretrained` reads. Returns the files."""
-        os.makedirs(save_directory, exist_ok=True)
-        arguments = {k: v for k, v in self.init_kwargs.items() if k not in self.vocab_files_names}
-        contents = {
-            "tokenizer_config.json": {"format_version": _FORMAT_VERSION, **arguments},
-            "special_tokens_map.json": self.special_tokens_map,
-            "added_tokens.json": self.added_tokens_encoder,
+        """Write a folder that `from_pretrained` reads, as does transformers for LiBai's own classes."""
+        arguments = {
+            k: v for k, v in self.init_kwargs.items() if k not in (*self.vocab_files_names, "backend")
         }
-        for name, content in contents.items():
-            plain = lambda value: os.fspath(value) if isinstance(value, os.PathLike) else list(value)
-            Path(save_directory, name).write_text(json.dumps(content, indent=2, default=plain))
-        saved = [str(Path(save_directory, name)) for name in contents]
-        return (*saved, *(self.save_vocabulary(save_directory) or ()))
+        files = saved.write(
+            Path(save_directory),
+            arguments,
+            self.special_tokens_map,
+            self.added_tokens_encoder,
+            self._as_backend(),
+        )
+        return (*files, *(self.save_vocabulary(save_directory) or ()))
+
+    @classmethod
+    def _arguments_in(cls, folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+        files = {key: str(folder / name) for key, name in cls.vocab_files_names.items()}
+        files = {key: path for key, path in files.items() if os.path.isfile(path)}
+        if not files and not (folder / saved.CONFIG).is_file():
+            raise DataError(f"{folder} holds no saved {cls.__name__}. Name a folder from save_pretrained.")
+        return {**settings, **files}
+
+    def _restore_added(self, added: Mapping[str, int]) -> None:
+        self.added_tokens_encoder = dict(added)
+        self.added_tokens_decoder = {index: token for token, index in added.items()}
 
     @classmethod
     def from_pretrained(cls, folder: PathLike, **kwargs: Any) -> Any:
         """Load a folder that `save_pretrained` wrote. Keywords replace the saved arguments."""
-        files = {key: Path(folder, name) for key, name in cls.vocab_files_names.items()}
-        arguments = _read_json(Path(folder, "tokenizer_config.json"))
-        if not arguments and not any(path.is_file() for path in files.values()):
-            raise DataError(f"{folder} holds no saved {cls.__name__}. Name a folder from save_pretrained.")
-        if (version := arguments.pop("format_version", _FORMAT_VERSION)) != _FORMAT_VERSION:
-            raise DataError(f"The tokenizer in {folder} has format {version}. Load it with a newer LiBai.")
-        arguments.update({key: str(path) for key, path in files.items() if path.is_file()})
-        specials = _read_json(Path(folder, "special_tokens_map.json"))
-        specials.update({key: value for key, value in kwargs.items() if key in _SPECIALS})
-        self = cls(**{**arguments, **kwargs})
-        added = _read_json(Path(folder, "added_tokens.json"))
-        self.added_tokens_encoder = added
-        self.added_tokens_decoder = {index: token for token, index in added.items()}
-        self.add_special_tokens(specials)
+        arguments, specials, added = saved.read(Path(folder))[:3]
+        specials.update({key: value for key, value in kwargs.items() if key in SPECIAL_NAMES})
+        self = cls(**{**cls._arguments_in(Path(folder), arguments), **kwargs})
+        self._set_special_tokens(specials)
+        self._restore_added(added)
+        self.add_tokens(self.all_special_tokens)
         return self
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (OSError, TypeError, ValueError) as error:
-        raise DataError(f"Cannot read {path}: {error}. Save the tokenizer again.") from None
 
 
 def _to_oneflow(array: np.ndarray, is_global: bool, device: str) -> Any:

@@ -1,0 +1,26 @@
+"""The tokenizer that belongs to a pretrained model."""
+
+import os
+from typing import Any
+
+from libai.hub.files import ModelFiles
+from libai.tokenizer import FastTokenizer
+from libai.tokenizer.folder import SETTINGS_FILES, VOCABULARY_FILES, read_tokenizer
+
+
+def load_tokenizer(
+    name_or_folder: str | os.PathLike, revision: str | None = None, **special_tokens: Any
+) -> FastTokenizer:
+    """The tokenizer of a hub model or of a folder. Its `encode` gives the ids that transformers gives.
+
+    Keywords such as `pad_token="<pad>"` name special tokens, and add those that the vocabulary lacks.
+    """
+    files = ModelFiles(name_or_folder, revision)
+    whole, *parts = VOCABULARY_FILES
+    if not files.find(whole) and not [name for name in parts if files.find(name)]:
+        raise files.lacks(f"tokenizer: none of {', '.join(VOCABULARY_FILES)}")
+    for name in SETTINGS_FILES:
+        files.find(name)
+    tokenizer = read_tokenizer(files.folder)
+    tokenizer.add_special_tokens(special_tokens)
+    return tokenizer
