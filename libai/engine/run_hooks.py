@@ -1,4 +1,4 @@
-"""Hooks that the default trainer adds for itself: rates and memory, a text sample, a pipeline trace, and a clean stop."""
+"""Hooks that the default trainer adds for itself: meters, a text sample, a pipeline trace, and a clean stop."""
 
 import logging
 import signal
