@@ -12,6 +12,10 @@ from libai.utils.failure import describe
 COMMANDS = {
     "train": ("train or evaluate a config on N ranks", "gpt_quickstart.py 2"),
     "new": ("start a project from a template", "mine"),
+    "preprocess": (
+        "turn a corpus into token files",
+        "--input web.jsonl --tokenizer-name gpt2 --output-prefix web",
+    ),
     "report": ("plot and compare runs on one HTML page", "output/gpt_quickstart"),
     "generate": ("continue a prompt with a language model", 'gpt2 "Once upon a time"'),
     "export": ("write a run's model as a Hugging Face folder", "output/gpt_quickstart exported"),

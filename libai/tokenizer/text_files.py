@@ -109,7 +109,7 @@ class TextFile:
                     )
                     raise DataError(
                         f"{self} is not valid {encoding.upper()}: byte 0x{error.object[error.start]:02x} at "
-                        f"offset {offset}, in line {line}. Save it as UTF-8, for example with `iconv -f cp1252 -t utf-8`."
+                        f"offset {offset}, in line {line}. Save it as UTF-8, as with `iconv -f cp1252 -t utf-8`."
                     ) from None
                 line += text.count("\n")
                 yield text

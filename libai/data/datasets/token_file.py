@@ -46,6 +46,8 @@ class TokenFileDataset(flow.utils.data.Dataset):
         self.name, self.tokenizer, self.max_num_samples, self.seed = name, tokenizer, max_num_samples, seed
         self.indexed_dataset = data = _open(data_prefix, indexed_dataset)
         self._vocab_size = None if tokenizer is None else len(tokenizer)
+        if getattr(tokenizer, "append_eod", False) and tokenizer.eod_token_id not in data.tokens[-1:]:
+            logger.warning(f"append_eod has no effect on {data.prefix}. Make the files with --append-eod.")
         self._use(data.doc_idx)
         if not self._pieces:
             raise DataError(
