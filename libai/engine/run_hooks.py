@@ -3,6 +3,7 @@
 import logging
 import signal
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from libai.engine.hook_base import HookBase, is_due
 from libai.engine.hooks import PeriodicCheckpointer
 from libai.errors import ConfigError, Terminated
-from libai.inference import sample_tokens
+from libai.inference.text import stream, without_controls
 from libai.pipeline import write_chrome_trace
 from libai.pipeline.runner import Runner
 from libai.runtime import flow
@@ -57,29 +58,31 @@ class TextSample(HookBase):
     """Logs what the trained model writes after a prompt. `settings` is `train.sample`."""
 
     def __init__(self, settings: Any, tokenizer: Any, context: int | None) -> None:
-        if tokenizer is None or context is None:
-            raise ConfigError("train.sample needs a `tokenization` section and model.cfg.max_seq_length.")
+        if tokenizer is None:
+            raise ConfigError("train.sample needs a `tokenization` section.")
         self._settings, self._tokenizer, self._context = settings, tokenizer, context
-        self._prompt = tokenizer.encode(settings.prompt)  # now, so that a bad prompt does not cost a run
-        if not self._prompt:
-            raise ConfigError("train.sample.prompt is empty. Give it at least one token.")
+        self._pieces: Iterable[str] = ()
+
+    def before_train(self) -> None:
+        model, settings = self.trainer.model, self._settings
+        if self._context is None and not hasattr(model, "max_positions"):
+            raise ConfigError("train.sample needs model.cfg.max_seq_length, or a model with max_positions.")
+        # This checks the settings now, so that a bad one does not cost a run. The model runs when it is read.
+        self._pieces = stream(
+            model,
+            self._tokenizer,
+            settings.prompt,
+            settings.tokens,
+            temperature=settings.temperature,
+            seed=self.trainer.cfg.train.seed,
+            context=self._context,
+            stop_ids=(),
+            skip_special_tokens=False,
+        )
 
     def after_train(self) -> None:
         if self.trainer.iter == self.trainer.max_iter:
-            tokens = sample_tokens(
-                self.trainer.model,
-                self._prompt,
-                self._settings.tokens,
-                context=self._context,
-                temperature=self._settings.temperature,
-                vocab_size=len(self._tokenizer),
-                seed=self.trainer.cfg.train.seed,
-            )
-            text = self._tokenizer.decode(self._prompt + tokens)
-            # A model can write anything, and a terminal would obey its control characters.
-            logger.info(
-                "Sample:\n%s", "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
-            )
+            logger.info("Sample:\n%s", without_controls(self._settings.prompt + "".join(self._pieces)))
 
 
 class PipelineTrace(HookBase):

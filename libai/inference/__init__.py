@@ -1,5 +1,6 @@
 """Using a trained model."""
 
-from libai.inference.sampling import sample_tokens
+from libai.inference.text import generate, stream
+from libai.inference.tokens import generate_ids, stream_ids
 
-__all__ = ["sample_tokens"]
+__all__ = ["generate", "generate_ids", "stream", "stream_ids"]

@@ -1,46 +1,51 @@
-"""Continue a prompt with a language model, on any layout."""
+"""Choose the next token from a model's scores."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
 
 import numpy as np
 
 from libai.errors import ConfigError, ModelError
-from libai.models.contract import evaluation_mode, run_model
-from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
 
 
-def sample_tokens(
-    model: nn.Module,
-    prompt: Sequence[int],
-    count: int,
-    *,
-    context: int,
-    temperature: float = 1.0,
-    vocab_size: int | None = None,
-    seed: int = 0,
-) -> list[int]:
-    """`count` tokens that follow `prompt`, the same on every rank, all of which must call this.
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature, then top-k, then top-p, in transformers' order. A temperature of 0 is greedy."""
 
-    `model(input_ids=...)` must return `prediction_scores`; it sees the last `context` tokens. A temperature
-    of 0 takes the likeliest token. Only ids below `vocab_size` are drawn, for a model with a padded table.
-    """
-    if not prompt or temperature < 0:
-        raise ConfigError(
-            f"Sampling needs a prompt and a temperature of at least 0, not {prompt!r} and {temperature}."
-        )
-    tokens, rng = list(prompt), np.random.default_rng(seed)
-    with evaluation_mode(model):
-        for _ in range(count):
-            row = flow.tensor([tokens[-context:]], dtype=flow.int64)
-            ids = shards.from_local(row, row.shape, dist.get_layer_placement(0), dist.get_broadcast_sbp())
-            outputs = run_model(model, {"input_ids": ids})
-            if "prediction_scores" not in outputs:
-                raise ModelError(
-                    f"Sampling needs the output prediction_scores, but the model gave {list(outputs)}."
-                )
-            scores = dist.tton(outputs["prediction_scores"][:, -1:])[0, 0, :vocab_size].astype(np.float64)
-            # The largest of scores plus Gumbel noise is a draw from their softmax.
-            tokens.append(int(np.argmax(scores + temperature * rng.gumbel(size=len(scores)))))
-    return tokens[len(prompt) :]
+    temperature: float | None = None  # None means 1 if top_k or top_p is given, else 0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def __post_init__(self) -> None:
+        heat, k, p = self.temperature, self.top_k, self.top_p
+        if heat is not None and not (isinstance(heat, Real) and 0 <= heat < np.inf):
+            raise ConfigError(f"temperature={heat!r} must be a number of at least 0; 0 is greedy.")
+        if k is not None and not (isinstance(k, Integral) and k >= 1):
+            raise ConfigError(f"top_k={k!r} must be a whole number of at least 1. Leave it out for no limit.")
+        if p is not None and not (isinstance(p, Real) and 0 < p <= 1):
+            raise ConfigError(f"top_p={p!r} must be above 0 and at most 1. Leave it out for no limit.")
+        if heat is None:
+            object.__setattr__(self, "temperature", 0.0 if k is None and p is None else 1.0)
+
+    def choose(self, scores: np.ndarray, rng: np.random.Generator) -> int:
+        best = int(scores.argmax())  # a NaN wins
+        if not np.isfinite(scores[best]):
+            raise ModelError(f"The model gave the score {scores[best]}. Has its training diverged?")
+        if not self.temperature:
+            return best
+        with np.errstate(over="ignore"):
+            weights = np.exp((scores.astype(np.float64) - scores[best]) / self.temperature)
+        if self.top_k is not None and self.top_k < len(scores):
+            weights[scores < np.partition(scores, -self.top_k)[-self.top_k]] = 0
+        if self.top_p is not None and self.top_p < 1:
+            weights[weights < _least_in_nucleus(weights, self.top_p)] = 0
+        # A race of exponential clocks, one for each token. Unlike a search of the cumulative sum, it keeps
+        # its winner when another layout rounds the scores differently.
+        return int((weights / (rng.standard_exponential(len(weights)) + 1e-300)).argmax())
+
+
+def _least_in_nucleus(weights: np.ndarray, share: float) -> float:
+    total = weights.sum()
+    # All smaller weights together are under 1 - share of the total, so they need no sorting.
+    ordered = np.sort(weights[weights >= (1 - share) * total / len(weights)])[::-1]
+    return ordered[min(int(np.searchsorted(ordered.cumsum(), share * total)), len(ordered) - 1)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from libai.config import LazyConfig, default_argument_parser
 from libai.engine import DefaultTrainer, default_setup
-from libai.inference import sample_tokens
+from libai.inference import generate_ids
 from libai.utils import distributed as dist
 
 for folder, config, options in json.loads(Path(sys.argv[1]).read_text()):
@@ -21,6 +21,6 @@ for folder, config, options in json.loads(Path(sys.argv[1]).read_text()):
     trainer.train()
     results = {name: dist.tton(p) for name, p in trainer.model.state_dict().items()}
     if hasattr(trainer.model, "GPT_model"):
-        results["sample"] = sample_tokens(trainer.model, [1], 4, context=16)
+        results["sample"] = generate_ids(trainer.model, [[1]], 4, temperature=1.0, context=16)[0]
     if dist.is_main_process():
         np.savez(Path(folder, "results.npz"), **results)
