@@ -2,6 +2,7 @@
 
 from libai.layers.activation import build_activation
 from libai.layers.attention import AttnMaskType, MultiheadAttention
+from libai.layers.class_loss import SoftTargetCrossEntropy
 from libai.layers.cross_entropy import ParallelCrossEntropyLoss, token_mean
 from libai.layers.dropout import Dropout
 from libai.layers.droppath import DropPath, drop_path
@@ -10,6 +11,7 @@ from libai.layers.layer_norm import LayerNorm, RMSLayerNorm
 from libai.layers.linear import Conv1D, Linear, Linear1D, SplitBWLinear
 from libai.layers.lm_logits import LMLogits
 from libai.layers.mlp import MLP
+from libai.layers.relative_bias import RelativePositionBias
 from libai.layers.transformer_layer import TransformerLayer
 from libai.layers.weight_grad import WeightGradStore
 
@@ -28,7 +30,9 @@ __all__ = [
     "ParallelCrossEntropyLoss",
     "PatchEmbedding",
     "RMSLayerNorm",
+    "RelativePositionBias",
     "SinePositionalEmbedding",
+    "SoftTargetCrossEntropy",
     "SplitBWLinear",
     "TransformerLayer",
     "VocabEmbedding",

@@ -1,7 +1,5 @@
 """Activation functions by name."""
 
-import math
-
 from libai import kernels
 from libai.errors import ConfigError
 from libai.runtime import flow, nn
@@ -14,7 +12,7 @@ class GELU(nn.Module):
 
 class GELUTanh(nn.Module):
     def forward(self, x: flow.Tensor) -> flow.Tensor:
-        return 0.5 * x * (1 + flow.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return kernels.bias_gelu(x, None, "tanh")
 
 
 class QuickGELU(nn.Module):
@@ -33,6 +31,7 @@ _ACTIVATIONS = {
     "gelu_tanh": GELUTanh,
     "leaky_relu": nn.LeakyReLU,
     "squared_relu": SquaredReLU,
+    "silu": nn.SiLU,
     "tanh": nn.Tanh,
     "quick_gelu": QuickGELU,
 }

@@ -30,6 +30,12 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     module.forward = types.MethodType(forward, module)
 
 
+def runs_as(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether calling `module`, or a graph's proxy of it, runs `kind.forward` rather than a user's own."""
+    origin = module.to(nn.Module) if isinstance(module, nn.graph.Proxy) else module
+    return getattr(origin.forward, "__func__", None) is kind.forward
+
+
 def moved(value: Any, placement: Any) -> Any:
     """The global tensors in `value`, on `placement`."""
     return map_tensors(lambda x: x.to_global(placement=placement) if x.is_global else x, value)

@@ -1,10 +1,12 @@
 """Multi-head attention, with the heads shared among tensor ranks."""
 
 import enum
+import logging
 from typing import Any
 
 from libai import kernels
 from libai.errors import ConfigError
+from libai.kernels.ops import arange
 from libai.layers import sharding
 from libai.layers.dropout import Dropout, check_probability
 from libai.layers.initializers import InitMethod, xavier_normal
@@ -12,9 +14,12 @@ from libai.layers.linear import Linear
 from libai.layers.micro_batch import dropout_key
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
+from libai.utils.logger import log_first_n
 from libai.utils.mesh import divisors
 
 KeyValue = tuple[flow.Tensor, flow.Tensor]
+# The keys and values that each attention layer has seen, as the kernel takes them: [batch, length, heads, size].
+Cache = dict[nn.Module, KeyValue]
 
 
 class AttnMaskType(enum.Enum):
@@ -22,26 +27,48 @@ class AttnMaskType(enum.Enum):
     causal = 2
 
 
-def check_heads(hidden_size: int, num_heads: int) -> None:
-    if num_heads < 1 or hidden_size % num_heads:
+def _head_size(hidden_size: int, num_heads: int, head_size: int | None) -> int:
+    if num_heads < 1 or (head_size is None and hidden_size % num_heads):
         raise ConfigError(
             f"hidden_size={hidden_size} does not divide into {num_heads} attention heads. "
             f"These numbers of heads fit: {divisors(hidden_size)[:12]}."
         )
-    if num_heads % (tensor_size := dist.get_tensor_parallel_size()):
+    if head_size is not None and head_size < 1:
+        raise ConfigError(f"head_size must be at least 1, not {head_size}.")
+    return head_size or hidden_size // num_heads
+
+
+def _heads_divide(num_heads: int, num_groups: int, required: bool) -> bool:
+    if num_groups < 1 or num_heads % num_groups:
         raise ConfigError(
-            f"{num_heads} attention heads do not divide among train.dist.tensor_parallel_size={tensor_size} "
-            f"ranks. These tensor sizes fit: {divisors(num_heads)}."
+            f"{num_heads} attention heads do not divide among num_key_value_heads={num_groups}. "
+            f"These numbers fit: {divisors(num_heads)}."
         )
+    if num_groups % (tensor_size := dist.get_tensor_parallel_size()) == 0:
+        return True
+    kind = "attention" if num_groups == num_heads else "key-value"
+    problem = (
+        f"{num_groups} {kind} heads do not divide among train.dist.tensor_parallel_size={tensor_size} ranks"
+    )
+    fit = f"These tensor sizes fit: {divisors(num_groups)}."
+    if required:
+        raise ConfigError(f"{problem}. {fit}")
+    message = f"{problem}, so each computes the scores of all heads. The weights are still split. {fit}"
+    log_first_n(logging.WARNING, message, key="message")
+    return False
 
 
 class MultiheadAttention(nn.Module):
     """Self or cross attention on [batch, length, hidden].
 
-    `attention_mask` is [batch, 1, queries, keys], with 1 where a query may look. With
-    `AttnMaskType.causal`, self attention never looks ahead, with or without a mask. The cache is (keys,
-    values), each [batch, heads, length, head_size]. The fusion and scaling flags change nothing: scores
-    are always computed in float32, which is what layer scaling makes up for.
+    `attention_mask` is [batch, 1, queries or 1, keys], with 1 where a query may look. With
+    `AttnMaskType.causal`, self attention never looks ahead, with or without a mask. `past_key_value` is
+    (keys, values), each [batch, heads, length, head_size]. The fusion and scaling flags change nothing:
+    scores are always computed in float32, which is what layer scaling makes up for.
+
+    With `num_key_value_heads`, groups of query heads share keys and values. `rotary_base` turns queries and
+    keys by their positions. Heads that do not divide among the tensor ranks are refused, unless
+    `allow_uneven_heads`: then only the projections are split.
     """
 
     def __init__(
@@ -60,44 +87,77 @@ class MultiheadAttention(nn.Module):
         *,
         layer_idx: int = 0,
         bias: bool = True,
+        num_key_value_heads: int | None = None,
+        head_size: int | None = None,
+        scale_attention: bool = True,
+        rotary_base: float | None = None,
+        allow_uneven_heads: bool = False,
     ) -> None:
         super().__init__()
-        check_heads(hidden_size, num_attention_heads)
         self.hidden_size, self.num_heads = hidden_size, num_attention_heads
-        self.head_size = hidden_size // num_attention_heads
+        self.head_size = size = _head_size(hidden_size, num_attention_heads, head_size)
+        self.num_key_value_heads = groups = (
+            num_attention_heads if num_key_value_heads is None else num_key_value_heads
+        )
+        self.heads_are_split = _heads_divide(num_attention_heads, groups, required=not allow_uneven_heads)
         self.is_cross_attention, self.layer_idx = is_cross_attention, layer_idx
         self.attn_mask_type = AttnMaskType(attn_mask_type)
         self.attention_dropout_prob = check_probability(attention_dropout_prob)
+        self.scale = size**-0.5 if scale_attention else 1.0
+        self.rotary_base = None if is_cross_attention else rotary_base
+        if self.rotary_base is not None and (size % 2 or self.rotary_base <= 0):
+            raise ConfigError(
+                f"Rotary positions need an even head size and a base above 0, not {size} and {rotary_base}."
+            )
 
-        def projection(parts: int) -> Linear:
+        def projection(heads: int, parts: int) -> Linear:
             # Rows are ordered [head][part][head_size], so a split by rows is a split by heads.
-            return Linear(hidden_size, parts * hidden_size, bias, "col", init_method, layer_idx=layer_idx)
+            return Linear(hidden_size, heads * parts * size, bias, "col", init_method, layer_idx=layer_idx)
 
-        if is_cross_attention:
-            self.query, self.key_value = projection(1), projection(2)
+        self.is_packed = not is_cross_attention and num_key_value_heads is None
+        if self.is_packed:
+            self.query_key_value = projection(num_attention_heads, 3)
         else:
-            self.query_key_value = projection(3)
+            self.query, self.key_value = projection(num_attention_heads, 1), projection(groups, 2)
         output_init = output_layer_init_method or init_method
-        self.dense = Linear(hidden_size, hidden_size, bias, "row", output_init, layer_idx=layer_idx)
+        self.dense = Linear(
+            num_attention_heads * size, hidden_size, bias, "row", output_init, True, layer_idx=layer_idx
+        )
         self.output_dropout = Dropout(output_dropout_prob)
 
-    def _by_head(self, x: flow.Tensor) -> flow.Tensor:
-        return x.reshape(x.shape[0], x.shape[1], self.num_heads, x.shape[2] // self.num_heads)
+    def _by_head(self, x: flow.Tensor, heads: int) -> flow.Tensor:
+        batch, length, features = x.shape
+        x = x if self.heads_are_split else sharding.replicate(x)
+        return x.reshape(batch, length, heads, features // heads)
 
-    def _query_key_value(
-        self, hidden_states: flow.Tensor, encoder_states: flow.Tensor | None, past: KeyValue | None
+    def _project(self, x: flow.Tensor, source: flow.Tensor) -> list[flow.Tensor]:
+        if self.is_packed:
+            return list(self._by_head(self.query_key_value(x), self.num_heads).chunk(3, dim=3))
+        key_value = self._by_head(self.key_value(source), self.num_key_value_heads)
+        return [self._by_head(self.query(x), self.num_heads), *key_value.chunk(2, dim=3)]
+
+    def _cross_parts(
+        self, x: flow.Tensor, encoder_states: flow.Tensor | None, past: KeyValue | None
     ) -> list[flow.Tensor]:
-        cached = [part.transpose(1, 2) for part in past or ()]
-        if not self.is_cross_attention:
-            query, *new = self._by_head(self.query_key_value(hidden_states)).chunk(3, dim=-1)
-            return [
-                query,
-                *([flow.cat(pair, dim=1) for pair in zip(cached, new, strict=True)] if past else new),
-            ]
-        if past is None and encoder_states is None:
+        if past is not None:
+            return [self._by_head(self.query(x), self.num_heads), *past]
+        if encoder_states is None:
             raise ValueError("Cross attention needs encoder_states or past_key_value.")
-        query = self._by_head(self.query(hidden_states))
-        return [query, *(cached or self._by_head(self.key_value(encoder_states)).chunk(2, dim=-1))]
+        return self._project(x, encoder_states)
+
+    def _self_parts(
+        self, x: flow.Tensor, positions: flow.Tensor | None, past: KeyValue | None
+    ) -> list[flow.Tensor]:
+        query, key, value = self._project(x, x)
+        if self.rotary_base is not None:
+            if positions is not None:
+                positions = sharding.to_stage(positions, self.layer_idx)
+            elif past is not None:
+                positions = arange(x.shape[1], query).unsqueeze(0) + past[0].shape[1]
+            query, key = (kernels.rotary(part, positions, self.rotary_base) for part in (query, key))
+        if past is not None:
+            key, value = flow.cat([past[0], key], dim=1), flow.cat([past[1], value], dim=1)
+        return [query, key, value]
 
     def forward(
         self,
@@ -106,20 +166,42 @@ class MultiheadAttention(nn.Module):
         attention_mask: flow.Tensor | None = None,
         past_key_value: KeyValue | None = None,
         use_cache: bool = False,
+        *,
+        positions: flow.Tensor | None = None,
+        position_bias: flow.Tensor | None = None,
+        cache: Cache | None = None,
+        residual: flow.Tensor | None = None,
     ) -> Any:
-        if self.is_cross_attention or use_cache or past_key_value is not None:
-            parts = self._query_key_value(hidden_states, encoder_states, past_key_value)
+        """`positions` [batch or 1, length] are the rotary ones, `position_bias` [1, heads, queries, keys] is
+        added to the scores, and `residual` to the result. `cache` does the work of `past_key_value` and
+        `use_cache` without their copies: pass one dict to every layer at every step."""
+        past = cache.get(self) if cache else None
+        if past_key_value is not None:
+            past = past_key_value[0].transpose(1, 2), past_key_value[1].transpose(1, 2)
+        keeps = use_cache or cache is not None
+        if self.is_cross_attention:
+            parts = self._cross_parts(hidden_states, encoder_states, past)
+        elif self.is_packed and not keeps and past is None and self.rotary_base is None:
+            parts = [self._by_head(self.query_key_value(hidden_states), self.num_heads)]  # read side by side
         else:
-            parts = [self._by_head(self.query_key_value(hidden_states))]  # the kernel reads them packed
+            parts = self._self_parts(hidden_states, positions, past)
+        if cache is not None:
+            cache[self] = parts[1], parts[2]
         dropout_p = self.attention_dropout_prob if self.training else 0.0
         context = kernels.attention(
             *parts,
             mask=None if attention_mask is None else sharding.to_stage(attention_mask, self.layer_idx),
             causal=self.attn_mask_type == AttnMaskType.causal and not self.is_cross_attention,
+            scale=self.scale,
+            bias=None if position_bias is None else sharding.to_stage(position_bias, self.layer_idx),
             dropout_p=dropout_p,
             dropout_key=dropout_key(parts[0]) if dropout_p else None,
-        )
-        output = self.output_dropout(self.dense(context.flatten(2)))
+        ).flatten(2)
+        y, bias = self.dense(context if self.heads_are_split else sharding.replicate(context))
+        if residual is not None:
+            output = self.output_dropout.add(y, bias, residual)
+        else:
+            output = self.output_dropout(y if bias is None else kernels.bias_add(y, bias))
         return (output, (parts[1].transpose(1, 2), parts[2].transpose(1, 2))) if use_cache else output
 
     def extra_repr(self) -> str:

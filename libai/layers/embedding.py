@@ -17,7 +17,8 @@ from libai.utils import shards
 class Embedding(nn.Module):
     """A table that every tensor rank holds whole. Row `padding_idx` starts at zero and gets no gradient.
 
-    `amp_enabled` keeps the looked-up rows in half precision in a CUDA graph with AMP.
+    `amp_enabled` keeps the looked-up rows in half precision in a CUDA graph with AMP. `id_name` begins
+    the message about an id outside the table.
     """
 
     _tensor_sbp = sharding.WHOLE
@@ -31,13 +32,15 @@ class Embedding(nn.Module):
         amp_enabled: bool = False,
         dtype: Any = flow.float32,
         layer_idx: int = 0,
+        *,
+        id_name: str = "A token id",
     ) -> None:
         super().__init__()
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ConfigError(f"padding_idx={padding_idx} is outside a table of {num_embeddings} rows.")
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.amp_enabled, self.layer_idx = amp_enabled, layer_idx
+        self.amp_enabled, self.layer_idx, self.id_name = amp_enabled, layer_idx, id_name
         shape = num_embeddings, embedding_dim
         self.weight = sharding.create_parameter(shape, init_method, layer_idx, self._tensor_sbp, dtype)
         held = shards.local_slices(self.weight)
@@ -48,7 +51,7 @@ class Embedding(nn.Module):
     def forward(self, input_ids: flow.Tensor) -> flow.Tensor:
         if input_ids.is_floating_point():
             raise DataError(f"An embedding takes integer ids, not {input_ids.dtype}.")
-        ids = within_range(sharding.to_stage(input_ids, self.layer_idx), self.num_embeddings, "A token id")
+        ids = within_range(sharding.to_stage(input_ids, self.layer_idx), self.num_embeddings, self.id_name)
         weight = sharding.gather_weight(self.weight, self._tensor_sbp)
         if self.amp_enabled and weight.is_cuda:
             weight = flow._C.amp_white_identity(weight)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ _TILE_COLUMNS = 512
 _TILE_ELEMENTS = 65536
 _MOST_QUEUED = 2**22  # elements drawn but not yet written; a large table's would pile up
 
+_drawing = ContextVar("drawing", default=True)
+
 
 def _next_seed() -> int:
     """A seed from rank 0's generator, after which all ranks' generators agree, however scripts seeded them."""
@@ -38,6 +41,8 @@ class Normal:
     mean: float = 0.0
 
     def __call__(self, tensor: flow.Tensor) -> flow.Tensor:
+        if not _drawing.get():
+            return tensor
         seed, slices = _next_seed(), shards.local_slices(tensor)
         if slices is None or not tensor.numel():
             return tensor
@@ -87,6 +92,8 @@ xavier_normal = Normal()
 
 def initialize(tensor: flow.Tensor, init_method: InitMethod) -> flow.Tensor:
     """Run any `init_method` on a global tensor: on the whole of it, under its own seed, then slice."""
+    if not _drawing.get():
+        return tensor
     if isinstance(init_method, Normal):
         return init_method(tensor)
     seed, slices = _next_seed(), shards.local_slices(tensor)
@@ -101,6 +108,16 @@ def initialize(tensor: flow.Tensor, init_method: InitMethod) -> flow.Tensor:
         local.copy_(whole[slices].contiguous().to(local.device, local.dtype))
     seed_generators("after parameter", seed)  # also on the ranks that drew nothing
     return tensor
+
+
+@contextlib.contextmanager
+def without_random_init() -> Iterator[None]:
+    """Leave weights that would be drawn uninitialised, for a model whose weights are about to be loaded."""
+    token = _drawing.set(False)
+    try:
+        yield
+    finally:
+        _drawing.reset(token)
 
 
 @contextlib.contextmanager

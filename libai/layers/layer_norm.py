@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from libai import kernels
-from libai.errors import ModelError
+from libai.errors import ConfigError, ModelError
 from libai.layers import sharding
 from libai.runtime import flow, nn
 
@@ -63,3 +63,11 @@ class RMSLayerNorm(_Norm):
 
     def forward(self, hidden_states: flow.Tensor) -> flow.Tensor:
         return kernels.rms_norm(self._prepare(hidden_states), sharding.gather_weight(self.weight), self.eps)
+
+
+def build_norm(kind: str, size: int, eps: float, bias: bool, layer_idx: int) -> nn.Module:
+    if kind == "rms":
+        return RMSLayerNorm(size, eps, layer_idx)
+    if kind != "layer":
+        raise ConfigError(f'norm must be "layer" or "rms", not {kind!r}.')
+    return LayerNorm(size, eps, bias=bias, layer_idx=layer_idx)

@@ -1,14 +1,25 @@
 """The transformer's feed-forward part."""
 
 from libai import kernels
-from libai.layers.dropout import Dropout
+from libai.layers.activation import build_activation
+from libai.layers.dropout import Dropout, check_probability, dropout
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.linear import Linear
 from libai.runtime import flow, nn
 
+_GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
+
+
+def _plus(x: flow.Tensor, bias: flow.Tensor | None) -> flow.Tensor:
+    return x if bias is None else kernels.bias_add(x, bias)
+
 
 class MLP(nn.Module):
-    """Linear, exact GELU, linear, dropout. The fusion flags change nothing: what can be fused always is."""
+    """Linear, activation, linear, dropout; plus `residual`, if that is given.
+
+    If `gated`, the activation is of `dense_h_to_gate`, and multiplies `dense_h_to_4h`; with "silu" that is
+    SwiGLU. The fusion flags change nothing: what can be fused always is.
+    """
 
     def __init__(
         self,
@@ -22,21 +33,38 @@ class MLP(nn.Module):
         *,
         layer_idx: int = 0,
         bias: bool = True,
+        activation: str = "gelu",
+        gated: bool = False,
+        activation_dropout_prob: float = 0.0,
     ) -> None:
         super().__init__()
-        self.layer_idx = layer_idx
-        self.dense_h_to_4h = Linear(
-            hidden_size, ffn_hidden_size, bias, "col", init_method, skip_bias_add=True, layer_idx=layer_idx
-        )
-        self.dense_4h_to_h = Linear(
-            ffn_hidden_size,
-            hidden_size,
-            bias,
-            "row",
-            output_layer_init_method or init_method,
-            layer_idx=layer_idx,
+        self.layer_idx, self.activation, self.gated = layer_idx, activation, gated
+        self.activation_dropout_prob = check_probability(activation_dropout_prob)
+
+        def linear(inputs: int, outputs: int, parallel: str, init: InitMethod) -> Linear:
+            return Linear(inputs, outputs, bias, parallel, init, skip_bias_add=True, layer_idx=layer_idx)
+
+        if gated:
+            self.dense_h_to_gate = linear(hidden_size, ffn_hidden_size, "col", init_method)
+        self.dense_h_to_4h = linear(hidden_size, ffn_hidden_size, "col", init_method)
+        self.activation_func = build_activation(activation)
+        self.dense_4h_to_h = linear(
+            ffn_hidden_size, hidden_size, "row", output_layer_init_method or init_method
         )
         self.dropout = Dropout(output_dropout_prob)
 
-    def forward(self, hidden_states: flow.Tensor) -> flow.Tensor:
-        return self.dropout(self.dense_4h_to_h(kernels.bias_gelu(*self.dense_h_to_4h(hidden_states))))
+    def _activate(self, x: flow.Tensor, bias: flow.Tensor | None) -> flow.Tensor:
+        if self.activation in _GELUS:
+            return kernels.bias_gelu(x, bias, _GELUS[self.activation])
+        return self.activation_func(_plus(x, bias))
+
+    def _inner(self, x: flow.Tensor) -> flow.Tensor:
+        if not self.gated:
+            return self._activate(*self.dense_h_to_4h(x))
+        gate, up = self.dense_h_to_gate(x), _plus(*self.dense_h_to_4h(x))
+        return kernels.swiglu(_plus(*gate), up) if self.activation == "silu" else self._activate(*gate) * up
+
+    def forward(self, hidden_states: flow.Tensor, *, residual: flow.Tensor | None = None) -> flow.Tensor:
+        inner = dropout(self._inner(hidden_states), self.activation_dropout_prob, self.training)
+        y, bias = self.dense_4h_to_h(inner)
+        return self.dropout(_plus(y, bias)) if residual is None else self.dropout.add(y, bias, residual)

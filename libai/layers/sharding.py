@@ -49,6 +49,12 @@ def to_stage(x: flow.Tensor, layer_idx: int) -> flow.Tensor:
     return x.to_global(placement=placement)
 
 
+def _unsplit() -> bool:
+    """Whether each stage is one rank. Reading an SBP costs as much as a small op, so generation asks this first."""
+    mesh = dist.get_dist_util()
+    return mesh.data_parallel_size == mesh.tensor_parallel_size == 1
+
+
 def _leading(sbp: Any, x: flow.Tensor, num_axes: int = 1) -> Any:
     """`sbp` if it splits an axis before x's last `num_axes`, else broadcast."""
     axis = split_axis(sbp)
@@ -62,13 +68,25 @@ def _reshard(x: flow.Tensor, data_sbp: Any, tensor_sbp: Any) -> flow.Tensor:
 
 def whole_features(x: flow.Tensor, num_axes: int = 1) -> flow.Tensor:
     """Keep splits of rows and positions, but give each rank all of the last axes."""
+    if _unsplit():
+        return x
     data_sbp, tensor_sbp = dist.get_axis_sbp(x)
     return _reshard(x, _leading(data_sbp, x, num_axes), _leading(tensor_sbp, x, num_axes))
 
 
 def split_features(x: flow.Tensor) -> flow.Tensor:
     """Give each tensor rank its part of the last axis."""
+    if _unsplit():
+        return x
     return _reshard(x, _leading(dist.get_axis_sbp(x)[0], x), flow.sbp.split(x.ndim - 1))
+
+
+def replicate(x: flow.Tensor) -> flow.Tensor:
+    """Give every tensor rank all of `x`, for work that each repeats. The gradient returns split as `x` is."""
+    if dist.get_tensor_parallel_size() == 1:
+        return x
+    axes = [WHOLE if split_axis(sbp) is None else sbp for sbp in dist.get_axis_sbp(x)]
+    return x.to_global(sbp=dist.get_nd_sbp([axes[0], WHOLE]), grad_sbp=dist.get_nd_sbp(axes))
 
 
 def enter_tensor_parallel(x: flow.Tensor) -> flow.Tensor:

@@ -4,10 +4,12 @@ import functools
 from typing import Any
 
 from libai.layers import sharding
-from libai.layers.attention import AttnMaskType, MultiheadAttention
+from libai.layers.adopt import runs_as
+from libai.layers.attention import AttnMaskType, Cache, MultiheadAttention
+from libai.layers.dropout import check_probability, dropout
 from libai.layers.droppath import DropPath
 from libai.layers.initializers import InitMethod, xavier_normal
-from libai.layers.layer_norm import LayerNorm
+from libai.layers.layer_norm import build_norm
 from libai.layers.mlp import MLP
 from libai.runtime import flow, nn
 
@@ -15,8 +17,10 @@ from libai.runtime import flow, nn
 class TransformerLayer(nn.Module):
     """Pre-norm self attention, cross attention if `is_decoder`, and an MLP, on [batch, length, hidden].
 
-    With `apply_residual_post_layernorm` each residual is taken after its norm. With `use_cache` the layer
-    returns (output, cache); the cache holds self attention's keys and values, then cross attention's.
+    With `apply_residual_post_layernorm` each residual is taken after its norm, so that a stack with a final
+    norm is a post-norm transformer whose first norm is the embeddings'; `input_dropout_prob` follows that norm.
+    With `use_cache` the layer returns (output, cache); the cache holds self attention's keys and values, then
+    cross attention's. `norm` is "layer" or "rms". The other keywords are `MultiheadAttention`'s and `MLP`'s.
     """
 
     def __init__(
@@ -40,26 +44,42 @@ class TransformerLayer(nn.Module):
         *,
         layer_idx: int = 0,
         bias: bool = True,
+        norm: str = "layer",
+        input_dropout_prob: float = 0.0,
+        num_key_value_heads: int | None = None,
+        head_size: int | None = None,
+        scale_attention: bool = True,
+        rotary_base: float | None = None,
+        allow_uneven_heads: bool = False,
+        activation: str = "gelu",
+        gated: bool = False,
+        activation_dropout_prob: float = 0.0,
     ) -> None:
         super().__init__()
         self.hidden_size, self.ffn_hidden_size = hidden_size, ffn_hidden_size
         self.num_attention_heads, self.is_decoder = num_attention_heads, is_decoder
         self.attention_dropout_prob, self.output_dropout_prob = attention_dropout_prob, output_dropout_prob
         self.init_method, self.output_layer_init_method = init_method, output_layer_init_method or init_method
-        self.apply_residual_post_layernorm, self.attn_mask_type = (
-            apply_residual_post_layernorm,
-            attn_mask_type,
+        self.apply_residual_post_layernorm = apply_residual_post_layernorm
+        self.attn_mask_type, self.layer_idx = attn_mask_type, layer_idx
+        self.input_dropout_prob = check_probability(input_dropout_prob)
+        self.attention_options: dict[str, Any] = dict(
+            bias=bias,
+            num_key_value_heads=num_key_value_heads,
+            head_size=head_size,
+            scale_attention=scale_attention,
+            rotary_base=rotary_base,
+            allow_uneven_heads=allow_uneven_heads,
         )
-        self.layer_idx, self.has_bias = layer_idx, bias
 
-        norm = functools.partial(LayerNorm, hidden_size, layernorm_epsilon, bias=bias, layer_idx=layer_idx)
+        new_norm = functools.partial(build_norm, norm, hidden_size, layernorm_epsilon, bias, layer_idx)
         self.drop_path = DropPath(drop_path_prob)
-        self.input_layernorm = norm()
+        self.input_layernorm = new_norm()
         self.self_attention = self.build_attention(is_cross_attention=False)
-        self.post_attention_layernorm = norm()
+        self.post_attention_layernorm = new_norm()
         if is_decoder:
             self.cross_attention = self.build_attention(is_cross_attention=True)
-            self.post_cross_attention_layernorm = norm()
+            self.post_cross_attention_layernorm = new_norm()
         self.mlp = MLP(
             hidden_size,
             ffn_hidden_size,
@@ -68,6 +88,9 @@ class TransformerLayer(nn.Module):
             output_layer_init_method,
             layer_idx=layer_idx,
             bias=bias,
+            activation=activation,
+            gated=gated,
+            activation_dropout_prob=activation_dropout_prob,
         )
 
     def build_attention(self, is_cross_attention: bool = False) -> nn.Module:
@@ -81,11 +104,21 @@ class TransformerLayer(nn.Module):
             self.output_layer_init_method,
             attn_mask_type=self.attn_mask_type,
             layer_idx=self.layer_idx,
-            bias=self.has_bias,
+            **self.attention_options,
         )
 
-    def _add(self, x: flow.Tensor, normed: flow.Tensor, branch: flow.Tensor) -> flow.Tensor:
-        return (normed if self.apply_residual_post_layernorm else x) + self.drop_path(branch)
+    def _add_branch(
+        self, branch: nn.Module, x: flow.Tensor, normed: flow.Tensor, *args: Any, **options: Any
+    ) -> tuple[flow.Tensor, tuple[flow.Tensor, ...]]:
+        """The residual plus `branch(normed, ...)`, and the cache if one was asked for."""
+        residual = normed if self.apply_residual_post_layernorm else x
+        # Our own branches add the residual in the pass that adds their bias. A user's need not take one.
+        fused = not (self.training and getattr(self.drop_path, "drop_prob", 0)) and (
+            runs_as(branch, MultiheadAttention) or runs_as(branch, MLP)
+        )
+        result = branch(normed, *args, **options, **({"residual": residual} if fused else {}))
+        y, cache = result if options.get("use_cache") else (result, ())
+        return y if fused else residual + self.drop_path(y), tuple(cache)
 
     def forward(
         self,
@@ -95,28 +128,35 @@ class TransformerLayer(nn.Module):
         encoder_attention_mask: flow.Tensor | None = None,
         past_key_value: tuple[flow.Tensor, ...] | None = None,
         use_cache: bool = False,
+        *,
+        positions: flow.Tensor | None = None,
+        position_bias: flow.Tensor | None = None,
+        cache: Cache | None = None,
     ) -> Any:
-        past, cache = tuple(past_key_value or ()), ()
+        past = tuple(past_key_value or ())
+        extras = dict(positions=positions, position_bias=position_bias, cache=cache)
         x = sharding.to_stage(hidden_states, self.layer_idx)
-        normed = self.input_layernorm(x)
-        branch = self.self_attention(
-            normed, attention_mask=attention_mask, past_key_value=past[:2] or None, use_cache=use_cache
+        x, present = self._add_branch(
+            self.self_attention,
+            x,
+            dropout(self.input_layernorm(x), self.input_dropout_prob, self.training),
+            attention_mask=attention_mask,
+            past_key_value=past[:2] or None,
+            use_cache=use_cache,
+            **{name: value for name, value in extras.items() if value is not None},
         )
-        if use_cache:
-            branch, cache = branch
-        x = self._add(x, normed, branch)
         normed = self.post_attention_layernorm(x)
         if self.is_decoder:
-            branch = self.cross_attention(
+            x, crossed = self._add_branch(
+                self.cross_attention,
+                x,
                 normed,
                 encoder_states,
                 encoder_attention_mask,
                 past_key_value=past[2:] or None,
                 use_cache=use_cache,
+                **({} if cache is None else {"cache": cache}),
             )
-            if use_cache:
-                branch, cache = branch[0], cache + branch[1]
-            x = self._add(x, normed, branch)
-            normed = self.post_cross_attention_layernorm(x)
-        x = self._add(x, normed, self.mlp(normed))
-        return (x, cache) if use_cache else x
+            present, normed = present + crossed, self.post_cross_attention_layernorm(x)
+        x, _ = self._add_branch(self.mlp, x, normed)
+        return (x, present) if use_cache else x

@@ -3,21 +3,29 @@
 from typing import Any
 
 from libai.config import configurable
-from libai.errors import DataError
 from libai.layers import (
     AttnMaskType,
     Dropout,
-    Embedding,
     LayerNorm,
     LMLogits,
     TransformerLayer,
     VocabEmbedding,
 )
+from libai.layers.adopt import runs_as
+from libai.layers.attention import Cache
 from libai.layers.cross_entropy import cross_entropy, token_mean
 from libai.layers.initializers import InitMethod
-from libai.layers.sharding import gather_weight
-from libai.models.utils.keywords import keywords_from
-from libai.models.utils.weight_init import init_method_normal, scaled_init_method_normal
+from libai.models.utils.heads import lm_outputs
+from libai.models.utils.keywords import arguments_in, keywords_from
+from libai.models.utils.sequences import (
+    check_ids,
+    decoding_mask,
+    position_rows,
+    position_table,
+    positions_in,
+    token_at,
+)
+from libai.models.utils.weight_init import block_init_methods, init_method_normal
 from libai.runtime import flow, nn
 
 
@@ -34,17 +42,13 @@ class GPTEmbedding(nn.Module):
         super().__init__()
         self.max_seq_length = max_seq_length
         self.token_embeddings = VocabEmbedding(vocab_size, hidden_size, None, init_method, amp_enabled)
-        self.position_embeddings = Embedding(max_seq_length, hidden_size, None, init_method, amp_enabled)
+        self.position_embeddings = position_table(max_seq_length, hidden_size, init_method, amp_enabled)
         self.dropout = Dropout(embedding_dropout_prob)
 
-    def forward(self, input_ids: flow.Tensor) -> flow.Tensor:
-        if input_ids.ndim != 2 or input_ids.shape[1] > self.max_seq_length:
-            raise DataError(
-                f"input_ids has shape {tuple(input_ids.shape)}, but the model takes [batch, length] with a "
-                f"length of at most max_seq_length={self.max_seq_length}."
-            )
-        positions = gather_weight(self.position_embeddings.weight)[: input_ids.shape[1]]
-        return self.dropout(self.token_embeddings(input_ids) + positions)
+    def forward(self, input_ids: flow.Tensor, positions: flow.Tensor | None = None) -> flow.Tensor:
+        check_ids(input_ids, self.max_seq_length, f"max_seq_length={self.max_seq_length}")
+        placed = position_rows(self.position_embeddings, input_ids, positions)
+        return self.dropout(self.token_embeddings(input_ids) + placed)
 
 
 class Transformer(nn.Module):
@@ -53,17 +57,18 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.layernorm_f = final_norm
 
-    def forward(self, hidden_states: flow.Tensor) -> flow.Tensor:
+    def forward(self, hidden_states: flow.Tensor, **options: Any) -> flow.Tensor:
+        given = {name: value for name, value in options.items() if value is not None}
         for layer in self.layers:
-            hidden_states = layer(hidden_states)
+            hidden_states = layer(hidden_states, **given)
         return self.layernorm_f(hidden_states)
 
 
 class GPTModel(nn.Module):
     """Token ids [batch, length] to logits [batch, length, vocabulary].
 
-    `bias=False` leaves the biases out of all linear layers and norms. The fusion and scaling flags never
-    change a result.
+    `bias=False` leaves the biases out of all linear layers and norms. The published GPT-2 has
+    `activation="gelu_tanh"`. The fusion and scaling flags never change a result.
     """
 
     @configurable
@@ -88,11 +93,12 @@ class GPTModel(nn.Module):
         apply_residual_post_layernorm: bool = False,
         amp_enabled: bool = False,
         bias: bool = True,
+        *,
+        activation: str = "gelu",
     ) -> None:
         super().__init__()
-        init = output_init = init_method_normal(initializer_range)
-        if use_scaled_init_for_output_weights:
-            output_init = scaled_init_method_normal(initializer_range, hidden_layers)
+        self.settings = arguments_in(locals())
+        init = init_method_normal(initializer_range)
         self.embeddings = GPTEmbedding(
             vocab_size, hidden_size, max_seq_length, init, embedding_dropout_prob, amp_enabled
         )
@@ -104,12 +110,12 @@ class GPTModel(nn.Module):
                 attention_dropout_prob=attention_dropout_prob,
                 output_dropout_prob=output_dropout_prob,
                 layernorm_epsilon=layernorm_epsilon,
-                init_method=init,
-                output_layer_init_method=output_init,
                 apply_residual_post_layernorm=apply_residual_post_layernorm,
                 attn_mask_type=AttnMaskType.causal,
                 layer_idx=layer_idx,
                 bias=bias,
+                activation=activation,
+                **block_init_methods(initializer_range, hidden_layers, use_scaled_init_for_output_weights),
             )
             for layer_idx in range(hidden_layers)
         ]
@@ -122,9 +128,22 @@ class GPTModel(nn.Module):
     def from_config(cls, cfg: Any) -> dict[str, Any]:
         return keywords_from(cfg, GPTModel)
 
-    def forward(self, input_ids: flow.Tensor) -> flow.Tensor:
-        hidden_states = self.transformer(self.embeddings(input_ids))
-        return self.lm_head(hidden_states, self.embeddings.token_embeddings.weight)
+    def word_embeddings_weight(self) -> flow.Tensor:
+        return self.embeddings.token_embeddings.weight
+
+    def hidden_states(
+        self,
+        input_ids: flow.Tensor,
+        attention_mask: flow.Tensor | None = None,
+        positions: flow.Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> flow.Tensor:
+        mask = decoding_mask(attention_mask, input_ids, cache)
+        x = self.embeddings(input_ids, positions_in(attention_mask) if positions is None else positions)
+        return self.transformer(x, attention_mask=mask, cache=cache)
+
+    def forward(self, input_ids: flow.Tensor, attention_mask: flow.Tensor | None = None) -> flow.Tensor:
+        return self.lm_head(self.hidden_states(input_ids, attention_mask), self.word_embeddings_weight())
 
 
 class GPTLoss(nn.Module):
@@ -141,7 +160,30 @@ class GPTForPreTraining(nn.Module):
         super().__init__()
         self.GPT_model = GPTModel(cfg)
         self.loss_func = GPTLoss()
+        self.max_positions = self.GPT_model.embeddings.max_seq_length
 
-    def forward(self, input_ids: flow.Tensor, labels: flow.Tensor | None = None) -> dict[str, flow.Tensor]:
-        logits = self.GPT_model(input_ids)
+    def forward(
+        self,
+        input_ids: flow.Tensor,
+        labels: flow.Tensor | None = None,
+        attention_mask: flow.Tensor | None = None,
+    ) -> dict[str, flow.Tensor]:
+        model = self.GPT_model
+        if runs_as(model, GPTModel) and runs_as(self.loss_func, GPTLoss):  # then the logits need never exist
+            hidden_states = model.hidden_states(input_ids, attention_mask)
+            return lm_outputs(model.lm_head, hidden_states, model.word_embeddings_weight(), labels)
+        logits = model(input_ids) if attention_mask is None else model(input_ids, attention_mask)
         return {"prediction_scores": logits} if labels is None else self.loss_func(logits, labels)
+
+    def next_scores(
+        self,
+        input_ids: flow.Tensor,
+        positions: flow.Tensor,
+        attention_mask: flow.Tensor | None = None,
+        cache: Cache | None = None,
+        encoded: None = None,
+    ) -> tuple[flow.Tensor, Cache]:
+        """The scores [batch, vocabulary] of the token after `input_ids`, and the cache with them added."""
+        model, cache = self.GPT_model, cache or {}
+        last = token_at(model.hidden_states(input_ids, attention_mask, positions, cache), -1)
+        return model.lm_head(last, model.word_embeddings_weight()), cache

@@ -20,6 +20,7 @@ cfg = dict(
     use_scaled_init_for_output_weights=True,
     apply_residual_post_layernorm=False,
     bias=True,
+    activation="gelu",  # the published GPT-2 has "gelu_tanh"
     amp_enabled=False,
     # These four never change a result.
     bias_gelu_fusion=True,

@@ -1,0 +1,263 @@
+"""BERT: a bidirectional encoder, with heads for masked tokens, sentence order and classes."""
+
+from typing import Any
+
+from libai.config import configurable
+from libai.errors import ConfigError, DataError
+from libai.layers import (
+    Dropout,
+    Embedding,
+    LayerNorm,
+    Linear,
+    LMLogits,
+    TransformerLayer,
+    VocabEmbedding,
+    build_activation,
+)
+from libai.layers.class_loss import class_loss
+from libai.layers.initializers import InitMethod
+from libai.layers.sharding import gather_weight
+from libai.models.utils.heads import class_head, class_outputs, lm_outputs
+from libai.models.utils.keywords import arguments_in, keywords_from
+from libai.models.utils.sequences import check_ids, kernel_mask, position_rows, position_table, token_at
+from libai.models.utils.weight_init import block_init_methods, init_method_normal
+from libai.runtime import flow, nn
+
+HEAD_KEYS = "add_binary_head", "num_labels", "classifier_dropout"
+
+
+class BertEmbeddings(nn.Module):
+    """Tokens plus positions plus token types. With `num_tokentypes=0` there are no types to tell apart."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        hidden_size: int,
+        max_sequence_length: int,
+        embedding_dropout_prob: float,
+        num_tokentypes: int,
+        init_method: InitMethod,
+        amp_enabled: bool = False,
+    ) -> None:
+        super().__init__()
+        self.max_sequence_length = max_sequence_length
+        self.vocab_embeddings = VocabEmbedding(vocab_size, hidden_size, None, init_method, amp_enabled)
+        self.position_embeddings = position_table(max_sequence_length, hidden_size, init_method, amp_enabled)
+        self.tokentype_embeddings = (
+            Embedding(num_tokentypes, hidden_size, None, init_method, amp_enabled, id_name="A token type")
+            if num_tokentypes
+            else None
+        )
+        self.embedding_dropout = Dropout(embedding_dropout_prob)
+
+    def forward(
+        self,
+        input_ids: flow.Tensor,
+        tokentype_ids: flow.Tensor | None = None,
+        position_ids: flow.Tensor | None = None,
+    ) -> flow.Tensor:
+        check_ids(input_ids, self.max_sequence_length, "max_position_embeddings")
+        if tokentype_ids is not None and tokentype_ids.shape != input_ids.shape:
+            shapes = f"{tuple(tokentype_ids.shape)}, but input_ids {tuple(input_ids.shape)}"
+            raise DataError(f"tokentype_ids has shape {shapes}.")
+        added = position_rows(self.position_embeddings, input_ids, position_ids)
+        x, types = self.vocab_embeddings(input_ids), self.tokentype_embeddings
+        if types is not None and tokentype_ids is None:
+            added = added + gather_weight(types.weight)[:1]
+        elif types is not None:
+            x = x + types(tokentype_ids)
+        return self.embedding_dropout(x + added)
+
+
+class BertPooler(nn.Module):
+    """A row's summary, made from its first token."""
+
+    def __init__(self, hidden_size: int, init_method: InitMethod, activation: str = "tanh") -> None:
+        super().__init__()
+        self.dense = Linear(hidden_size, hidden_size, init_method=init_method, layer_idx=-1)
+        self.activation_func = build_activation(activation)
+
+    def forward(self, hidden_states: flow.Tensor) -> flow.Tensor:
+        return self.activation_func(self.dense(token_at(hidden_states, 0)))
+
+
+class BertModel(nn.Module):
+    """Token ids [batch, length] to (hidden states [batch, length, hidden], pooled [batch, hidden] or None).
+
+    The blocks are pre-norm. `apply_residual_post_layernorm=True` gives the published, post-norm BERT: the
+    first block's `input_layernorm` is then the embeddings' norm, and each later one ends the block before it.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        vocab_size: int,
+        hidden_size: int,
+        hidden_layers: int,
+        num_attention_heads: int,
+        intermediate_size: int,
+        hidden_dropout_prob: float = 0.1,
+        attention_probs_dropout_prob: float = 0.1,
+        max_position_embeddings: int = 512,
+        num_tokentypes: int = 2,
+        add_pooling_layer: bool = True,
+        initializer_range: float = 0.02,
+        layernorm_eps: float = 1e-12,
+        bias_gelu_fusion: bool = True,
+        bias_dropout_fusion: bool = True,
+        scale_mask_softmax_fusion: bool = True,
+        apply_query_key_layer_scaling: bool = True,
+        apply_residual_post_layernorm: bool = False,
+        amp_enabled: bool = False,
+        *,
+        activation: str = "gelu",
+        pooler_activation: str = "tanh",
+    ) -> None:
+        super().__init__()
+        self.settings = arguments_in(locals())
+        init, post_norm = init_method_normal(initializer_range), apply_residual_post_layernorm
+        early_dropout = 0.0 if post_norm else hidden_dropout_prob  # else it follows the embeddings' norm
+        self.embeddings = BertEmbeddings(
+            vocab_size, hidden_size, max_position_embeddings, early_dropout, num_tokentypes, init, amp_enabled
+        )
+        self.encoders = nn.ModuleList(
+            TransformerLayer(
+                hidden_size,
+                intermediate_size,
+                num_attention_heads,
+                attention_dropout_prob=attention_probs_dropout_prob,
+                output_dropout_prob=hidden_dropout_prob,
+                layernorm_epsilon=layernorm_eps,
+                apply_residual_post_layernorm=post_norm,
+                layer_idx=layer_idx,
+                input_dropout_prob=hidden_dropout_prob if post_norm and layer_idx == 0 else 0.0,
+                activation=activation,
+                **block_init_methods(initializer_range, hidden_layers),
+            )
+            for layer_idx in range(hidden_layers)
+        )
+        self.final_layernorm = LayerNorm(hidden_size, layernorm_eps, layer_idx=-1)
+        self.pooler = BertPooler(hidden_size, init, pooler_activation) if add_pooling_layer else None
+
+    @classmethod
+    def from_config(cls, cfg: Any) -> dict[str, Any]:
+        return keywords_from(cfg, BertModel, HEAD_KEYS)
+
+    def word_embeddings_weight(self) -> flow.Tensor:
+        return self.embeddings.vocab_embeddings.weight
+
+    def positions_of(self, input_ids: flow.Tensor) -> flow.Tensor | None:
+        """The default positions; None counts from 0."""
+        return None
+
+    def forward(
+        self,
+        input_ids: flow.Tensor,
+        attention_mask: flow.Tensor | None = None,
+        tokentype_ids: flow.Tensor | None = None,
+        position_ids: flow.Tensor | None = None,
+    ) -> tuple[flow.Tensor, flow.Tensor | None]:
+        mask = kernel_mask(attention_mask, input_ids)
+        positions = self.positions_of(input_ids) if position_ids is None else position_ids
+        x = self.embeddings(input_ids, tokentype_ids, positions)
+        for layer in self.encoders:
+            x = layer(x, mask)
+        x = self.final_layernorm(x)
+        return x, None if self.pooler is None else self.pooler(x)
+
+
+class BertLMPredictionHead(nn.Module):
+    """What hidden states pass through before they are compared with the token embeddings."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__()
+        size, init = settings["hidden_size"], init_method_normal(settings["initializer_range"])
+        self.dense = Linear(size, size, init_method=init, layer_idx=-1)
+        self.activation_func = build_activation(settings["activation"])
+        self.layernorm = LayerNorm(size, settings["layernorm_eps"], layer_idx=-1)
+
+    def forward(self, hidden_states: flow.Tensor) -> flow.Tensor:
+        return self.layernorm(self.activation_func(self.dense(hidden_states)))
+
+
+class BertPreTrainingHeads(nn.Module):
+    def __init__(self, settings: dict[str, Any], add_binary_head: bool) -> None:
+        super().__init__()
+        init = init_method_normal(settings["initializer_range"])
+        self.predictions = BertLMPredictionHead(settings)
+        self.seq_relationship = (
+            Linear(settings["hidden_size"], 2, init_method=init, layer_idx=-1) if add_binary_head else None
+        )
+        self.lm_logits = LMLogits(settings["vocab_size"], bias=True)
+
+
+def _require_pooler(encoder: BertModel, head: str) -> None:
+    if encoder.pooler is None:
+        raise ConfigError(f"{head} reads the pooled first token, so it needs add_pooling_layer=True.")
+
+
+class BertForPreTraining(nn.Module):
+    """With `lm_labels` returns `lm_loss`, and with `ns_labels` `sop_loss`. Given no `lm_labels`, it returns
+    `prediction_scores` and `seq_relationship_score`. `cfg.add_binary_head=False` leaves out sentence order."""
+
+    def __init__(self, cfg: Any) -> None:
+        super().__init__()
+        self.bert = BertModel(cfg)
+        if add_binary_head := cfg.get("add_binary_head", True):
+            _require_pooler(self.bert, "add_binary_head=True")
+        self.cls_head = BertPreTrainingHeads(self.bert.settings, add_binary_head)
+
+    def forward(
+        self,
+        input_ids: flow.Tensor,
+        attention_mask: flow.Tensor | None = None,
+        tokentype_ids: flow.Tensor | None = None,
+        ns_labels: flow.Tensor | None = None,
+        lm_labels: flow.Tensor | None = None,
+        loss_mask: flow.Tensor | None = None,
+    ) -> dict[str, flow.Tensor]:
+        (x, pooled), head = self.bert(input_ids, attention_mask, tokentype_ids), self.cls_head
+        weight = self.bert.word_embeddings_weight()
+        outputs = lm_outputs(head.lm_logits, head.predictions(x), weight, lm_labels, loss_mask)
+        if head.seq_relationship is None:
+            return outputs
+        if lm_labels is None:
+            outputs["seq_relationship_score"] = head.seq_relationship(pooled)
+        elif ns_labels is not None:
+            outputs["sop_loss"] = class_loss(head.seq_relationship(pooled), ns_labels)
+        return outputs
+
+
+class EncoderClassifier(nn.Module):
+    """A linear layer on an encoder's pooled output, with `cfg.num_labels` outputs; 1 means regression.
+
+    Returns `cls_loss` if it is given labels. Unless it trains on them, it returns `prediction_scores`, and the
+    same tensor as `logits`.
+    """
+
+    def __init__(self, name: str, encoder: BertModel, cfg: Any) -> None:
+        super().__init__()
+        _require_pooler(encoder, "A classifier")
+        self.add_module(name, encoder)
+        self.encoder_name, self.num_labels, settings = name, cfg.get("num_labels"), encoder.settings
+        own_dropout = cfg.get("classifier_dropout")
+        self.dropout = Dropout(settings["hidden_dropout_prob"] if own_dropout is None else own_dropout)
+        init = init_method_normal(settings["initializer_range"])
+        self.classifier = class_head(settings["hidden_size"], self.num_labels, init, "cfg.num_labels")
+
+    def forward(
+        self,
+        input_ids: flow.Tensor,
+        attention_mask: flow.Tensor | None = None,
+        tokentype_ids: flow.Tensor | None = None,
+        labels: flow.Tensor | None = None,
+    ) -> dict[str, flow.Tensor]:
+        _, pooled = getattr(self, self.encoder_name)(input_ids, attention_mask, tokentype_ids)
+        scores = self.classifier(self.dropout(pooled))
+        outputs = class_outputs(scores, labels, self.training)
+        return {**outputs, "logits": scores} if "prediction_scores" in outputs else outputs
+
+
+class BertForClassification(EncoderClassifier):
+    def __init__(self, cfg: Any) -> None:
+        super().__init__("bert", BertModel(cfg), cfg)

@@ -1,0 +1,48 @@
+"""What models put on their last hidden states, and what they return."""
+
+from typing import Any
+
+from libai.errors import ConfigError, DataError
+from libai.layers import Linear, LMLogits, sharding, token_mean
+from libai.layers.class_loss import class_loss
+from libai.layers.initializers import InitMethod
+from libai.runtime import flow
+
+
+def vocabulary_head(vocab_size: int, hidden_size: int, bias: bool, tied: bool, init: InitMethod) -> LMLogits:
+    """A head whose `weight` is None if it is tied to the token embedding."""
+    head, shape = LMLogits(vocab_size, bias), (vocab_size, hidden_size)
+    head.weight = None if tied else sharding.create_parameter(shape, init, -1, flow.sbp.split(0))
+    return head
+
+
+def lm_outputs(
+    head: LMLogits,
+    hidden_states: flow.Tensor,
+    weight: flow.Tensor,
+    labels: flow.Tensor | None,
+    loss_mask: flow.Tensor | None = None,
+) -> dict[str, flow.Tensor]:
+    """`lm_loss` if there are labels, else `prediction_scores`."""
+    if labels is None:
+        return {"prediction_scores": head(hidden_states, weight)}
+    if loss_mask is not None and loss_mask.shape != labels.shape:
+        raise DataError(
+            f"loss_mask has shape {tuple(loss_mask.shape)}, but the labels {tuple(labels.shape)}."
+        )
+    losses = head.loss(hidden_states, weight, labels)
+    return {
+        "lm_loss": token_mean(losses, labels) if loss_mask is None else token_mean(losses, mask=loss_mask)
+    }
+
+
+def class_head(hidden_size: int, classes: Any, init: InitMethod, key: str) -> Linear:
+    if type(classes) is not int or classes < 1:
+        raise ConfigError(f"A classifier needs {key}, a whole number of at least 1, not {classes!r}.")
+    return Linear(hidden_size, classes, init_method=init, layer_idx=-1)
+
+
+def class_outputs(scores: flow.Tensor, labels: flow.Tensor | None, training: bool) -> dict[str, flow.Tensor]:
+    """`cls_loss` if there are labels, and `prediction_scores` unless that loss is being trained on."""
+    outputs = {} if labels is None else {"cls_loss": class_loss(scores, labels)}
+    return outputs if outputs and training else {"prediction_scores": scores, **outputs}

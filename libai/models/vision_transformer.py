@@ -1,0 +1,98 @@
+"""The vision transformer: image patches and a class token through pre-norm blocks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from libai.config import configurable, instantiate
+from libai.errors import ConfigError
+from libai.layers import Dropout, LayerNorm, PatchEmbedding, TransformerLayer, sharding
+from libai.models.utils.heads import class_head, class_outputs
+from libai.models.utils.keywords import arguments_in, keywords_from
+from libai.models.utils.sequences import token_at
+from libai.models.utils.weight_init import init_method_normal
+from libai.runtime import flow, nn
+
+
+class VisionTransformer(nn.Module):
+    """Classifies images [batch, channels, height, width].
+
+    Returns `cls_loss` if it is given labels, and `prediction_scores` unless it trains on them. The labels are
+    class numbers or probabilities. A `loss_func(scores, labels)` replaces the loss, in training only.
+    `drop_path_rate` is the last block's, and rises to that from 0.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        img_size: int | Sequence[int] = 224,
+        patch_size: int | Sequence[int] = 16,
+        in_chans: int = 3,
+        embed_dim: int = 192,
+        depth: int = 12,
+        num_heads: int = 3,
+        mlp_ratio: float = 4.0,
+        drop_rate: float = 0.0,
+        attn_drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+        num_classes: int = 1000,
+        loss_func: Callable[..., flow.Tensor] | None = None,
+        *,
+        layernorm_eps: float = 1e-5,
+        activation: str = "gelu",
+    ) -> None:
+        super().__init__()
+        self.settings = arguments_in(locals())
+        self.img_size, self.num_classes = img_size, num_classes
+        init = init_method_normal(0.02)
+        self.patch_embed = patches = PatchEmbedding(img_size, patch_size, in_chans, embed_dim)
+        if any(size % patch for size, patch in zip(patches.img_size, patches.patch_size, strict=True)):
+            raise ConfigError(
+                f"patch_size={patch_size} does not divide img_size={img_size}, so each image's edge would be lost."
+            )
+        self.cls_token = sharding.create_parameter((1, 1, embed_dim), init, 0)
+        self.pos_embed = sharding.create_parameter((1, patches.num_patches + 1, embed_dim), init, 0)
+        self.pos_drop = Dropout(drop_rate)
+        self.blocks = nn.ModuleList(
+            TransformerLayer(
+                embed_dim,
+                int(embed_dim * mlp_ratio + 1e-6),  # a ratio such as 48 / 11 is not exact
+                num_heads,
+                attention_dropout_prob=attn_drop_rate,
+                output_dropout_prob=drop_rate,
+                drop_path_prob=drop_path_rate * layer_idx / max(depth - 1, 1),
+                layernorm_epsilon=layernorm_eps,
+                init_method=init,
+                layer_idx=layer_idx,
+                allow_uneven_heads=True,  # the default size has 3
+                activation=activation,
+            )
+            for layer_idx in range(depth)
+        )
+        self.norm = LayerNorm(embed_dim, layernorm_eps, layer_idx=-1)
+        self.head = class_head(embed_dim, num_classes, init, "num_classes")
+        self.loss_func = loss_func
+
+    @classmethod
+    def from_config(cls, cfg: Any) -> dict[str, Any]:
+        keywords = keywords_from(cfg, VisionTransformer)
+        return {**keywords, "loss_func": instantiate(keywords.get("loss_func"))}
+
+    def forward_features(self, x: flow.Tensor) -> flow.Tensor:
+        """The last block's output, [batch, 1 + patches, embed_dim]."""
+        x = self.patch_embed(x)
+        first = flow.zeros_like(x[:, :1]) + sharding.gather_weight(self.cls_token)  # split by rows as `x` is
+        x = self.pos_drop(flow.cat([first, x], dim=1) + sharding.gather_weight(self.pos_embed))
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def forward_head(self, x: flow.Tensor) -> flow.Tensor:
+        return self.head(self.norm(token_at(x, 0)))
+
+    def forward(self, images: flow.Tensor, labels: flow.Tensor | None = None) -> dict[str, flow.Tensor]:
+        scores = self.forward_head(self.forward_features(images))
+        if self.loss_func is None:
+            return class_outputs(scores, labels, self.training)
+        if labels is None or not self.training:
+            return {"prediction_scores": scores}
+        return {"cls_loss": self.loss_func(scores, sharding.to_stage(labels, -1))}
