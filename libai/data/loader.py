@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from libai.data.mixup import Mixup
 from libai.data.samplers import CyclicSampler, SingleRoundSampler
 from libai.data.seeding import borrowed_generators, in_epoch, is_deterministic, seed_generators
 from libai.data.structures import DistTensorData, Instance
@@ -113,7 +114,8 @@ class Loader:
 
     def _load(self, job: _Job) -> list[Instance]:
         draws = not is_deterministic(self.dataset)
-        if not draws and self.collate_fn is trivial_batch_collator:
+        mixup = self.mixup_func if isinstance(self.mixup_func, Mixup) else None
+        if not draws and not mixup and self.collate_fn is trivial_batch_collator:
             return [trivial_batch_collator(list(map(self._sample, job.indices, job.keys)))]
         with borrowed_generators():
             samples = []
@@ -121,6 +123,8 @@ class Loader:
                 if draws:
                     seed_generators(self.seed, self.training, key)
                 samples.append(self._sample(index, key))
+            if mixup:
+                samples = list(self._mixed(mixup, dict(zip(job.keys, samples, strict=True))))
             if self.collate_fn is not trivial_batch_collator:
                 seed_generators(self.seed, self.training, job.keys[0], "collate")
             batch = self.collate_fn(samples)
@@ -132,6 +136,19 @@ class Loader:
         if job.keep is None or job.keep == [slice(0, len(samples))]:
             return [batch]
         return [_take_rows(batch, rows, len(samples)) for rows in job.keep]
+
+    def _mixed(self, mixup: Mixup, samples: dict[int, Instance]) -> Iterator[Instance]:
+        """Positions 2k and 2k + 1 are mixed with each other, also where a micro-batch ends between them."""
+        for position, sample in samples.items():
+            if (partner := samples.get(position ^ 1)) is None:
+                if type(self.batch_sampler).__iter__ is not CyclicSampler.__iter__:
+                    raise ConfigError(
+                        "With a sampler of your own, Mixup needs micro-batches of an even size."
+                    )
+                seed_generators(self.seed, self.training, position ^ 1)
+                partner = self._sample(self.batch_sampler.indices_at(position ^ 1, 1)[0], position ^ 1)
+            seed_generators(self.seed, position // 2, "mixup")
+            yield mixup.mix(sample, partner)
 
     def _sample(self, index: int, key: int) -> Any:
         try:
