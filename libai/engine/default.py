@@ -293,10 +293,9 @@ class DefaultTrainer(TrainerBase):
 
     @classmethod
     def build_test_loader(cls, cfg: Any, tokenizer: Any = None) -> list[Any]:
-        nodes = cfg.dataloader.get("test") or []
         return [
-            loaders.build_loader(cfg, node, f"dataloader.test.{index}", tokenizer, training=False)
-            for index, node in enumerate([nodes] if isinstance(nodes, Mapping) else nodes)
+            loaders.build_loader(cfg, node, key, tokenizer, training=False)
+            for key, node in loaders.test_nodes(cfg)
         ]
 
     @classmethod

@@ -256,8 +256,10 @@ class BestCheckpointer(HookBase):
     def _current(self) -> float | None:
         storage = self.trainer.storage
         results = storage.evaluation() or {}
-        if self._metric in results:
-            return results[self._metric]
+        # With several test sets, a name without one means the first set that has it.
+        for name in (self._metric, *(name for name in results if name.partition("/")[2] == self._metric)):
+            if name in results:
+                return results[name]
         # Another hook may supply the metric, but a training loss must not stand in for a missing result.
         value, iteration = storage.latest().get(self._metric, (None, None))
         if iteration == storage.iter and not (results and storage.smoothing_hints()[self._metric]):
