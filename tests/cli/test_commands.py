@@ -1,6 +1,11 @@
+import re
+import subprocess
+import sys
+
 import pytest
 
 from libai.cli import COMMANDS, main
+from tests.ranks import launch_env
 
 
 @pytest.mark.parametrize("words", [[], *([name] for name in COMMANDS)])
@@ -19,3 +24,19 @@ def test_an_unknown_command_lists_the_real_ones(capsys):
 def test_train_refuses_a_forgotten_rank_count(capsys):
     assert main(["train", "config.py", "train.train_iter=3"]) == 1
     assert "N is the number of ranks" in capsys.readouterr().err
+
+
+def test_help_has_an_example_of_each_command_and_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "libai.cli", "--help"]
+    done = subprocess.run(command, env=launch_env(), capture_output=True, text=True, check=True)
+    assert all(f"\n  libai {name}" in done.stdout for name in COMMANDS)
+    assert not re.search("oneflow|numpy|omegaconf", done.stderr)
+
+
+def test_env_names_versions_and_kernels_but_no_credentials(capsys, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "SECRET")
+    monkeypatch.setenv("OMP_PROC_BIND", "false")
+    assert main(["env"]) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"oneflow: +0\.9\.0\n.*device: +cpu\n.*BLAS: .*threads: \d", text, re.S)
+    assert "OMP_PROC_BIND=false" in text and "SECRET" not in text
