@@ -119,7 +119,8 @@ def split_sentences(text: str, keep_newlines: bool = False) -> list[str]:
     cuts = [0]
     for match in _SENTENCE_END.finditer(text):
         end, following = match.end(), match[1]
-        if not following or not (following.islower() or _ABBREVIATION.search(text, max(0, end - 5), end)):
+        goes_on = following and (following.islower() or _ABBREVIATION.search(text, max(0, end - 5), end))
+        if end > cuts[-1] and not goes_on:
             cuts.append(end)
     if len(cuts) > 1 and not text[cuts[-1] :].strip():
         cuts.pop()
