@@ -1,6 +1,7 @@
 """The manifest: the one file that makes a folder a checkpoint. docs/checkpoints.md describes it."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,9 @@ DATA_FILE = re.compile(r"(rank\d{5,}|consolidated)-[0-9a-f]{8}\.safetensors")
 MAX_MANIFEST_BYTES = 256 << 20
 MAX_CHUNK_BYTES = 1 << 30
 MAX_AXES = 8
+MAX_EMPTY_EXTENT = (
+    1 << 40
+)  # no file bounds the other axes of an empty tensor, and allocators overflow on them
 
 # By their names in safetensors. NumPy has no bfloat16, so its bits travel as uint16.
 DTYPES = {
@@ -110,6 +114,8 @@ def _entry(key: str, raw: dict, files: dict[str, int]) -> Entry:
     entry = Entry(raw["dtype"], _sizes(raw["shape"]))
     _require(entry.dtype in DTYPES, f"{key} has the unknown dtype {entry.dtype!r:.20}")
     _require(len(entry.shape) <= MAX_AXES, f"{key} has more than {MAX_AXES} axes")
+    if 0 in entry.shape:
+        _require(math.prod(filter(None, entry.shape)) <= MAX_EMPTY_EXTENT, f"{key} is empty, with huge axes")
     for item in raw["chunks"]:
         start, shape, (offset,) = _sizes(item["start"]), _sizes(item["shape"]), _sizes([item["offset"]])
         box = tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
@@ -181,7 +187,7 @@ def loads(data: bytes, where: str, partial: bool = False) -> Manifest:
         return _parse(raw, partial)
     except KeyError as error:
         raise DamagedCheckpointError(f"{where} is not a valid manifest: {error} is missing.") from None
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise DamagedCheckpointError(f"{where} is not a valid manifest: {error}.") from None
 
 

@@ -70,6 +70,8 @@ def nested(depth):
         (lambda raw: bias(raw).update(shape=[2**50]), "do not tile it"),
         (lambda raw: bias(raw).update(shape=[-3]), "not a list of sizes"),
         (lambda raw: bias(raw).update(shape=[1] * 9), "more than 8 axes"),
+        (lambda raw: bias(raw).update(shape=[0, 2**61], chunks=[]), "empty, with huge axes"),
+        (lambda raw: raw["extra"].update(best={"$": "float", "value": 10**400}), "too large"),
         (lambda raw: bias(raw).update(dtype="O"), "unknown dtype"),
         (lambda raw: bias(raw)["chunks"][0].update(start=[1]), "lies outside it"),
         (lambda raw: bias(raw)["chunks"].append(bias(raw)["chunks"][0]), "do not tile it"),

@@ -79,7 +79,7 @@ def extra_of(checkpoint):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """First legs in one process, and what resumes from them in another."""
-    root = tmp_path_factory.mktemp("runs")
+    (root := tmp_path_factory.mktemp("runs") / "输出 #1 lr=0.1").mkdir()  # a path is never read as a URL
     first = [leg(root / "graph"), leg(root / "eager", EAGER)]
     first += [
         leg(root / "best", EAGER, *BEST, scores=[0.9], stop_at=7),
