@@ -118,6 +118,9 @@ def _mesh(cfg: Any) -> Mesh:
         layers = try_get_key(
             cfg, *(f"model.{at}{key}" for at in ("cfg.", "") for key in ("hidden_layers", "depth"))
         )
+        decoder = try_get_key(cfg, "model.cfg.decoder_layers", "model.decoder_layers", default=0)
+        if isinstance(layers, int):  # a decoder follows its encoder, and None means that it is as deep
+            layers += layers if decoder is None else decoder
         listed = try_get_key(cfg, "model.layers")
         layout["pipeline_num_layers"] = (
             len(listed) if layers is None and hasattr(listed, "__len__") else layers

@@ -64,7 +64,7 @@ class GraphBase(nn.Graph):
         super().__init__()
         for key, section in ("auto_parallel", auto_parallel_conf), ("global_mode", global_mode):
             if section is not None and section.get("enabled"):
-                raise ConfigError(f"graph.{key} is not supported. Set graph.{key}.enabled=False.")
+                raise ConfigError(f"graph.{key} is not available yet. Set graph.{key}.enabled=False.")
         mesh = dist.get_dist_util()
         if zero_optim and mesh.is_data_parallel() and mesh.zero_stage != zero_stage:
             raise ConfigError(
