@@ -38,7 +38,7 @@ class RelativePositionBias(nn.Module):
 
     def _buckets(self, offsets: flow.Tensor) -> flow.Tensor:
         near, count = self.per_direction // 2, self.per_direction
-        distance = flow.abs(offsets) if self.bidirectional else flow.clamp(-offsets, min=0)
+        distance = flow.abs(offsets if self.bidirectional else flow.clamp(offsets, max=0))
         growth = flow.log(flow.clamp(distance, min=near).to(flow.float64) / near)
         # The small addend keeps a distance that lies exactly on a boundary out of the bucket below.
         far = growth * ((count - near) / math.log(self.max_distance / near)) + 1e-9

@@ -13,11 +13,15 @@ from tests.runs import GPT, metrics
 TOLERANCE = 1e-4
 UPDATES = 20
 SCHEDULES = "gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipev"
+# Each names a config in tests/tiny/. They train with SGD, and only long enough to use its momentum.
+MODELS = "bert", "roberta", "llama", "t5", "t5_published", "vit"
+MODEL_UPDATES = 3
 # Words that change the experiment, and so the reference.
 EXPERIMENT = {
     "adam": [],
     "sgd": [],
     "user": [],
+    **{name: [] for name in MODELS},
     "drop": ["dropout.p=0.1"],
     "clip": ["optim.params.clip_grad_max_norm=0.01", "optim.params.clip_grad_norm_type=2.0", "optim.lr=2.0"],
 }
@@ -49,10 +53,15 @@ def reference_of(case):
     )
 
 
+def _updates_of(case):
+    return MODEL_UPDATES if set(case.split()) & set(MODELS) else UPDATES
+
+
 def _run_of(case, root):
     words = case.split()
-    config = GPT.with_name("user.py" if "user" in words else "gpt_sgd.py" if "sgd" in words else "gpt.py")
-    options = [f"train.train_iter={UPDATES}", "train.evaluation.enabled=True"]
+    named = (word for word in words if word in (*MODELS, "user"))
+    config = GPT.with_stem(next(named, "gpt_sgd" if "sgd" in words else "gpt"))
+    options = [f"train.train_iter={_updates_of(case)}", "train.evaluation.enabled=True"]
     for word in words:
         options += EXPERIMENT[word] if word in EXPERIMENT else [_option(word)]
     return str(folder_of(case, root)), str(config), options
@@ -84,16 +93,31 @@ def differences(case, root):
     """The largest differences from the one-rank eager run."""
     folders = folder_of(case, root), folder_of(reference_of(case), root)
     rows, expected_rows = (metrics(folder) for folder in folders)
-    assert [row["iteration"] for row in rows] == list(range(UPDATES))
+    assert [row["iteration"] for row in rows] == list(range(_updates_of(case)))
+    evaluated = "eval/cls_loss" if "eval/cls_loss" in expected_rows[-1] else "eval/lm_loss"
     found = {
         name: max(
             abs(row[key] - expected[key])
             for row, expected in zip(rows, expected_rows, strict=True)
             if key in expected
         )
-        for name, key in dict(loss="total_loss", norm="grad_norm", evaluation="eval/lm_loss").items()
+        for name, key in dict(loss="total_loss", norm="grad_norm", evaluation=evaluated).items()
     }
     results, expected = (np.load(folder / "results.npz") for folder in folders)
     assert results.files == expected.files
     found["weights and sample"] = max(np.abs(results[name] - expected[name]).max() for name in expected.files)
+    return found
+
+
+def measure(case, root, request, cases_per_launch):
+    """`differences`, for a test that is parametrized by `case`."""
+    selected = [
+        item.callspec.params["case"] for item in request.session.items if item.function is request.function
+    ]
+    train_cases(map(reference_of, selected), root)
+    # Starting ranks takes as long as training them, so a launch also runs the next few cases.
+    following = [other for other in selected[selected.index(case) :] if ranks_of(other) == ranks_of(case)]
+    train_cases(following[:cases_per_launch], root)
+    found = differences(case, root)
+    request.node.user_properties += found.items()
     return found

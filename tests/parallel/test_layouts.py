@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.parallel.layouts import SCHEDULES, TOLERANCE, differences, ranks_of, reference_of, train_cases
+from tests.parallel.layouts import SCHEDULES, TOLERANCE, measure, ranks_of
 from tests.ranks import run_ranks
 
 CHOSEN = [
@@ -19,10 +19,12 @@ CHOSEN = [
     "eager sgd clip pp2 acc4 zero_bubble",
     "eager sgd drop pp2 acc2 gpipe",
     "eager sgd drop pp2 acc2 interleaved",
+    "eager sgd clip pp2 acc8 dualpipev",
     "graph user drop pp2 acc2",
     "eager user drop pp2 acc4 dualpipev recompute",
     "graph sgd drop dp2 tp2 sp zero3",
     "eager adam dp2 pp2 zero2 acc2",
+    "eager sgd clip dp2 pp2 zero1 acc2",
 ]
 
 
@@ -62,7 +64,6 @@ def full_matrix():
 CASES = sorted(
     {*CHOSEN, *(full_matrix() if os.environ.get("LIBAI_FULL_MATRIX") else ())}, key=lambda c: (ranks_of(c), c)
 )
-CASES_PER_LAUNCH = 6
 
 
 @pytest.fixture(scope="module")
@@ -72,15 +73,7 @@ def root(tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_layout_gives_the_one_rank_run(case, root, request):
-    selected = [
-        item.callspec.params["case"] for item in request.session.items if item.function is request.function
-    ]
-    train_cases(map(reference_of, selected), root)
-    # Starting ranks takes as long as training them, so a launch also runs the next few cases.
-    following = [other for other in selected[selected.index(case) :] if ranks_of(other) == ranks_of(case)]
-    train_cases(following[:CASES_PER_LAUNCH], root)
-    found = differences(case, root)
-    request.node.user_properties += found.items()
+    found = measure(case, root, request, cases_per_launch=6)
     assert max(found.values()) < TOLERANCE, found
 
 

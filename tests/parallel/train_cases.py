@@ -10,6 +10,7 @@ from libai.config import LazyConfig, default_argument_parser
 from libai.engine import DefaultTrainer, default_setup
 from libai.inference import generate_ids
 from libai.utils import distributed as dist
+from tests.models.decoding import cached_scores
 
 for folder, config, options in json.loads(Path(sys.argv[1]).read_text()):
     args = default_argument_parser().parse_args(
@@ -22,5 +23,7 @@ for folder, config, options in json.loads(Path(sys.argv[1]).read_text()):
     results = {name: dist.tton(p) for name, p in trainer.model.state_dict().items()}
     if hasattr(trainer.model, "GPT_model"):
         results["sample"] = generate_ids(trainer.model, [[1]], 4, temperature=1.0, context=16)[0]
+    elif hasattr(trainer.model, "next_scores"):
+        results["sample"] = cached_scores(trainer.model)
     if dist.is_main_process():
         np.savez(Path(folder, "results.npz"), **results)
