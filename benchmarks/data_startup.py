@@ -5,7 +5,6 @@ Times are CPU seconds of this process.
 """
 
 import argparse
-import os
 import tempfile
 import time
 from functools import partial
@@ -43,9 +42,7 @@ def main():
             )
             write_index(index, np.dtype("<u2"), sizes, bounds, old=False)
             tokens.truncate(2 * SENTENCE * sentences)
-        print(
-            f"{sentences:,} sentences in {documents:,} documents; the index has {os.path.getsize(index.name):,} bytes"
-        )
+        print(f"{sentences:,} sentences in {documents:,} documents")
         for make in datasets:
             start = time.process_time()
             dataset = make(

@@ -15,13 +15,13 @@ DEFAULT_FILES = {"train": "common/train.py", "graph": "common/models/graph.py"}
 _EXTRA = {
     ("train",): ("resume", "samples", "warmup_iter"),
     ("train", "dist"): (
-        "device_type",
         "num_nodes",
         "num_gpus_per_node",
         "auto_pipeline_stage_id",
         "actual_pipeline_stage_id",
     ),
     ("dataloader",): ("train", "test", "consumed_samples"),
+    ("tokenization",): ("tokenizer", "append_eod", "make_vocab_size_divisible_by"),
 }
 
 

@@ -56,7 +56,7 @@ class LazyConfig:
                 values = cfg = load_yaml(path)
             elif path.suffix.lower() == ".py":
                 values = run_config_file(path)
-                cfg = None if keys is not None else _sections(values)
+                cfg = None if keys is not None else _sections(values, path)
             else:
                 raise ConfigError(f"{path} is not a config: its name must end in .py, .yaml or .yml.")
             if keys is None:
@@ -91,9 +91,15 @@ class LazyConfig:
         return to_py(cfg, prefix)
 
 
-def _sections(values: Mapping[str, Any]) -> DictConfig:
+def _sections(values: Mapping[str, Any], path: Path) -> DictConfig:
     kinds = (dict, DictConfig, ListConfig)
-    return as_config({k: v for k, v in values.items() if isinstance(v, kinds) and not k.startswith("_")})
+    try:
+        return as_config({k: v for k, v in values.items() if isinstance(v, kinds) and not k.startswith("_")})
+    except RecursionError:
+        raise ConfigError(
+            f"{path} has a dict that contains itself, or is nested too deeply. If it is not a section, "
+            "begin its name with an underscore."
+        ) from None
 
 
 def _not_a_file(path: Path) -> str:

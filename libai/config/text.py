@@ -8,11 +8,20 @@ from pathlib import Path
 from libai.errors import ConfigError
 
 MAX_BYTES = 1 << 20
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+# UTF-32 LE comes first because its mark begins with that of UTF-16 LE.
 _MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+    b"": "utf-8",
 }
+
+
+def marked_encoding(head: bytes) -> tuple[bytes, str]:
+    """The byte order mark that a file begins with, if any, and the encoding of what follows it."""
+    return next((mark, name) for mark, name in _MARKS.items() if head.startswith(mark))
 
 
 def read_text(path: Path, python: bool = False) -> str:
@@ -26,17 +35,19 @@ def read_text(path: Path, python: bool = False) -> str:
         raise ConfigError(
             f"{path} is over 1 MiB, the limit for a YAML config. Keep data in files of its own."
         )
-    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
+    mark, encoding = marked_encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data[len(mark) :].decode(encoding)
     except UnicodeDecodeError as error:
         if python:
             try:
                 return importlib.util.decode_source(data)
             except (SyntaxError, UnicodeDecodeError):
                 pass
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        line = error.object[: error.start].decode(encoding).count("\n") + 1
+        raise ConfigError(
+            f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
+        ) from None
     if "\0" in text:
         raise ConfigError(f"{path} holds zero bytes, so it is not UTF-8 text. Save the file as UTF-8.")
     return text

@@ -43,7 +43,7 @@ def _from_text(text: str, source: object) -> DictConfig:
         found = "is empty" if data is None else f"holds a {type(data).__name__}"
         raise ConfigError(f"{source} {found}. A config is a mapping of sections, such as `train:`.")
     version = data.pop(_VERSION_KEY, VERSION)
-    if version != VERSION:
+    if version not in (VERSION, str(VERSION)):
         raise ConfigError(
             f"{source} has format version {version!r}, and this LiBai reads {VERSION}. Upgrade it."
         )

@@ -146,6 +146,10 @@ def parse(text: str, source: object) -> Any:
         if error.context and error.context_mark:
             message += f" ({error.context}, from line {error.context_mark.line + 1})"
         hint = " YAML is indented with spaces, not tabs." if "'\\t'" in message else ""
+        # An odd space after a key hides its colon, and the parser stumbles only on a later line.
+        for number, earlier in enumerate(text.splitlines()[: mark.line + 1], 1):
+            if odd := re.match(r"[^#'\"]*:([\u00a0\u200b\u3000])", earlier):
+                hint = f" Line {number} has the typographic space {odd[1]!a} after a colon; type it again."
         # Shown with escapes, since the cause is often a character that cannot be seen.
         line = "".join(text.splitlines()[mark.line : mark.line + 1])[:120]
         raise ConfigError(f"{message}.{hint}" + (f"\n    {line!r}" if line else "")) from None

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from omegaconf import ListConfig, TupleConfig
 
 from libai.config import instantiate
 from libai.config.instantiate import resolve_target
+from libai.config.names import parameters, takes_any_keyword
+from libai.config.nodes import is_call
 from libai.data import mixing
 from libai.data.loader import Loader, trivial_batch_collator
 from libai.data.samplers import CyclicSampler, SingleRoundSampler
@@ -196,12 +197,8 @@ def build_nlp_train_val_test_loader(
     return train_loader, held_out("validation", validation, 1), held_out("test", test, 2)
 
 
-def _is_lazy(value: Any) -> bool:
-    return isinstance(value, Mapping) and "_target_" in value
-
-
 def _built(value: Any) -> Any:
-    return instantiate(value) if _is_lazy(value) else value
+    return instantiate(value) if is_call(value) else value
 
 
 def _datasets(dataset: Any) -> list[Any]:
@@ -238,11 +235,11 @@ def _sampler(sampler: Any, dataset: Any, batch_size: int, **extra: int) -> Any:
         "data_parallel_rank": dist.get_data_parallel_rank(),
         "data_parallel_size": dist.get_data_parallel_size(),
     }
-    if _is_lazy(sampler):
-        parameters = inspect.signature(resolve_target(sampler["_target_"])).parameters
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if is_call(sampler):
+        target = resolve_target(sampler["_target_"])
         offered = {"dataset": dataset, **layout, **extra}
-        wanted = [key for key in offered if (takes_any or key in parameters) and sampler.get(key) is None]
+        takes = offered if takes_any_keyword(target) else parameters(target)
+        wanted = [key for key in offered if key in takes and sampler.get(key) is None]
         sampler = instantiate(sampler, **{key: offered[key] for key in wanted})
     for key, value in {**layout, "data_size": len(dataset)}.items():
         if getattr(sampler, key, value) != value:

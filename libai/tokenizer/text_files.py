@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from libai.config.text import marked_encoding
 from libai.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -20,15 +21,6 @@ logger = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 _PIECE = 1 << 20
 MAX_LINE = 1 << 25  # characters
-# UTF-32 LE comes first because its mark begins with that of UTF-16 LE.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-    b"": "utf-8",
-}
 _BINARY = "has NUL bytes, so it is binary, compressed, or UTF-16 without a byte-order mark"
 
 
@@ -57,7 +49,7 @@ class TextFile:
     def is_binary(self) -> bool:
         with self._open() as stream:
             head = stream.read(8192)
-        return b"\0" in head and _encoding(head)[1] == "utf-8"
+        return b"\0" in head and marked_encoding(head)[1] == "utf-8"
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
@@ -94,7 +86,7 @@ class TextFile:
     def _decoded(self) -> Iterator[str]:
         line = 1
         with self._open() as stream:
-            mark, encoding = _encoding(stream.read(4))
+            mark, encoding = marked_encoding(stream.read(4))
             stream.seek(len(mark))
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
             while True:
@@ -115,10 +107,6 @@ class TextFile:
                 yield text
                 if not block:
                     return
-
-
-def _encoding(head: bytes) -> tuple[bytes, str]:
-    return next((mark, name) for mark, name in _MARKS.items() if head.startswith(mark))
 
 
 def find_text(path: PathLike | None) -> list[TextFile]:

@@ -40,6 +40,7 @@ def scenario(variant="", kind="write", common=""):
         ("", "has no scenarios"),
         ("scenarios: {name: a}", "must be a list"),
         (scenario(common="rounds: 0"), "rounds is 0"),
+        (scenario(common="rounds: '2'"), "rounds is '2'.* unquoted"),
         (scenario(common="round: 2"), "unknown key 'round'. Did you mean rounds"),
         (scenario(common="rounds: 2, baseline: {rounds: 3}"), "rounds is set in both"),
         (scenario(common="model_id: gpt2"), "model_id is 'gpt2'"),

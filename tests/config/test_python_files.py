@@ -163,6 +163,7 @@ def test_shipped_configs_are_fresh(project):
         ("from configs.common.trian import train", "nearest in LiBai is configs.common.train"),
         ("from .c import x", "circle"),
         ("a = {(1, 2): 3}", "key type"),
+        ("a = {}\na['b'] = a", r"c\.py has a dict that contains itself"),
     ],
 )
 def test_mistakes_name_file_and_line(project, source, message):

@@ -214,6 +214,8 @@ REFUSED = {
     "comma": ("a: 0,001", "could be a number or text"),
     "hard-space": ("a:\n\xa0\xa0b: 1", "line 2: .*typographic"),
     "hard-space-after-key": ("a: 1\nb:\xa02\nc: 3\nd: 4", "from line 2"),
+    "hard-space-after-section": ("a:\xa0\n  b: 1", "Line 1 has the typographic space"),
+    "cut-utf-16": ("a: 1\nb: 2".encode("utf-16")[:-1], "line 2: this is not UTF-16"),
     "curly": ("a: “x”", "typographic"),
     "cp1252": ("a: 1\nb: café".encode("cp1252"), "line 2: this is not UTF-8"),
     "unmarked": ("a: 1".encode("utf-16-le"), "not UTF-8"),

@@ -1,6 +1,5 @@
 """Reading a scenario file into cases."""
 
-import difflib
 import math
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from libai.bench.checkpoint.cases import MODEL_ID, STRATEGIES, Case, Layout, Sizes
 from libai.config import yaml_syntax
+from libai.config.nodes import nearest
 from libai.config.text import read_text
 from libai.errors import ConfigError
 
@@ -20,8 +20,8 @@ _KINDS = ("checkpoint_write", "checkpoint_read")
 
 def _one_of(value: Any, known: Collection[str], what: str) -> str:
     if not isinstance(value, str) or value not in known:
-        near = difflib.get_close_matches(str(value), known, 1)
-        remedy = f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(known)}."
+        near = nearest(value, known, cutoff=0.6)
+        remedy = f"Did you mean {near}?" if near else f"Choose from {', '.join(known)}."
         raise ConfigError(f"{what} {value!r}. {remedy}")
     return value
 
@@ -34,7 +34,7 @@ def _section(value: Any, known: Sequence[str], where: str) -> dict[str, Any]:
     }
     for key in section.keys() & {"rounds", *_SIZES, *_LAYOUT, *_SETUP}:
         if type(section[key]) is not int or section[key] < 1:
-            raise ConfigError(f"{where}: {key} is {section[key]!r}. Give a whole number, 1 or more.")
+            raise ConfigError(f"{where}: {key} is {section[key]!r}. Give a whole number from 1, unquoted.")
     return section
 
 

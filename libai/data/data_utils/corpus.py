@@ -57,9 +57,12 @@ class Record(NamedTuple):
             if isinstance(row, dict):
                 return row
             problem = "this is not a JSON object"
+        remedy = "For plain text, pass --input-format lines"
+        if self.content.lstrip().startswith("["):
+            remedy = "`jq -c '.[]'` turns an array into such lines"
         raise DataError(
-            f'{self.place}: {problem}. Each line must be one whole object, such as {{"text": "..."}}; '
-            f"for plain text, pass --input-format lines.\n    {self.content!r:.100}"
+            f'{self.place}: {problem}. Each line must be one whole object, such as {{"text": "..."}}. '
+            f"{remedy}.\n    {self.content!r:.100}"
         )
 
 
