@@ -7,6 +7,7 @@ import numpy as np
 
 from libai.errors import ModelError
 from libai.layers.micro_batch import MicroBatch
+from libai.models import BertForPreTraining, RobertaForPreTraining
 from libai.models.contract import raise_faults, run_model
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
@@ -21,6 +22,11 @@ def is_encoder_decoder(model: nn.Module) -> bool:
 
 def scorer_for(model: nn.Module, context: int | None, sources: Rows | None) -> Callable[[Rows], np.ndarray]:
     """A function from rows, each one token longer than at the last call, to scores [rows, vocabulary]."""
+    if isinstance(model, BertForPreTraining | RobertaForPreTraining):
+        raise ModelError(
+            f"{type(model).__name__} scores masked tokens, not the next one, so it cannot continue a prompt. "
+            "Use a model such as GPT-2, Llama or T5."
+        )
     # An inherited `next_scores` knows nothing of what a subclass's own `forward` does.
     nearest = next(vars(c) for c in type(model).__mro__ if {"forward", "next_scores"} & vars(c).keys())
     if sources is not None or "next_scores" in nearest:

@@ -34,6 +34,7 @@ def read_tokenizer(folder: Path) -> FastTokenizer:
     family = _FAMILIES.get(str(name).removesuffix("Fast").removesuffix("Tokenizer").lower())
     if (folder / saved.BACKEND).is_file():
         tokenizer = FastTokenizer.from_pretrained(folder, add_bos_token=True)
+        del tokenizer.init_kwargs["add_bos_token"]  # saved, it would give GPT2Tokenizer a start token
         if family is not None:
             _name_usual_tokens(tokenizer, family, set(settings.specials))
         return tokenizer

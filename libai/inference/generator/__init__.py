@@ -1,0 +1,1 @@
+"""The package of Generator, which is not available yet."""
