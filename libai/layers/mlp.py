@@ -1,13 +1,12 @@
 """The transformer's feed-forward part."""
 
 from libai import kernels
-from libai.layers.activation import build_activation
+from libai.layers.activation import GELU, GELUTanh, build_activation
+from libai.layers.adopt import runs_as
 from libai.layers.dropout import Dropout, check_probability, dropout
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.linear import Linear
 from libai.runtime import flow, nn
-
-_GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
 def _plus(x: flow.Tensor, bias: flow.Tensor | None) -> flow.Tensor:
@@ -38,7 +37,7 @@ class MLP(nn.Module):
         activation_dropout_prob: float = 0.0,
     ) -> None:
         super().__init__()
-        self.layer_idx, self.activation, self.gated = layer_idx, activation, gated
+        self.layer_idx, self.gated = layer_idx, gated
         self.activation_dropout_prob = check_probability(activation_dropout_prob)
 
         def linear(inputs: int, outputs: int, parallel: str, init: InitMethod) -> Linear:
@@ -54,15 +53,18 @@ class MLP(nn.Module):
         self.dropout = Dropout(output_dropout_prob)
 
     def _activate(self, x: flow.Tensor, bias: flow.Tensor | None) -> flow.Tensor:
-        if self.activation in _GELUS:
-            return kernels.bias_gelu(x, bias, _GELUS[self.activation])
+        for kind, approximate in (GELU, "none"), (GELUTanh, "tanh"):
+            if runs_as(self.activation_func, kind):
+                return kernels.bias_gelu(x, bias, approximate)
         return self.activation_func(_plus(x, bias))
 
     def _inner(self, x: flow.Tensor) -> flow.Tensor:
         if not self.gated:
             return self._activate(*self.dense_h_to_4h(x))
         gate, up = self.dense_h_to_gate(x), _plus(*self.dense_h_to_4h(x))
-        return kernels.swiglu(_plus(*gate), up) if self.activation == "silu" else self._activate(*gate) * up
+        if runs_as(self.activation_func, nn.SiLU):
+            return kernels.swiglu(_plus(*gate), up)
+        return self._activate(*gate) * up
 
     def forward(self, hidden_states: flow.Tensor, *, residual: flow.Tensor | None = None) -> flow.Tensor:
         inner = dropout(self._inner(hidden_states), self.activation_dropout_prob, self.training)

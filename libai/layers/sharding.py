@@ -35,8 +35,16 @@ def create_parameter(
     return nn.Parameter(flow.full(tuple(shape), init, **where))
 
 
+def _unsplit() -> bool:
+    """Whether each stage is one rank. Reading an SBP costs as much as a small op, so generation asks this first."""
+    mesh = dist.get_dist_util()
+    return mesh.data_parallel_size == mesh.tensor_parallel_size == 1
+
+
 def gather_weight(weight: flow.Tensor, tensor_sbp: Any = WHOLE) -> flow.Tensor:
     """`weight` as computation wants it, which under ZeRO 3 is not as it is stored."""
+    if _unsplit():
+        return weight
     sbp = dist.get_nd_sbp([WHOLE, tensor_sbp])
     return weight if dist.same_sbp(weight.sbp, sbp) else weight.to_global(sbp=sbp, grad_sbp=weight.sbp)
 
@@ -47,12 +55,6 @@ def to_stage(x: flow.Tensor, layer_idx: int) -> flow.Tensor:
     if dist.get_dist_util().num_stages == 1 and x.placement == placement:
         return x
     return x.to_global(placement=placement)
-
-
-def _unsplit() -> bool:
-    """Whether each stage is one rank. Reading an SBP costs as much as a small op, so generation asks this first."""
-    mesh = dist.get_dist_util()
-    return mesh.data_parallel_size == mesh.tensor_parallel_size == 1
 
 
 def _leading(sbp: Any, x: flow.Tensor, num_axes: int = 1) -> Any:

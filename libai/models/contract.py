@@ -113,7 +113,10 @@ def raise_faults(faults: Sequence[tuple[str, flow.Tensor]], batches: Sequence[Ma
             values = dist.tton(x)
             spans.setdefault(name, []).extend((int(values.min()), int(values.max())))
     seen = ", ".join(f"{name} runs from {min(span)} to {max(span)}" for name, span in spans.items())
-    raise DataError(f"{message}. In this batch, {seen}. Do the tokenizer and the model's vocab_size agree?")
+    question = "Do the tokenizer and the model's vocab_size agree"
+    if message.startswith("A label"):
+        question += ", or in a classifier the labels and its number of classes"
+    raise DataError(f"{message}. In this batch, {seen}. {question}?")
 
 
 @contextlib.contextmanager

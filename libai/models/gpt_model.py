@@ -57,8 +57,14 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.layernorm_f = final_norm
 
-    def forward(self, hidden_states: flow.Tensor, **options: Any) -> flow.Tensor:
-        given = {name: value for name, value in options.items() if value is not None}
+    def forward(
+        self,
+        hidden_states: flow.Tensor,
+        attention_mask: flow.Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> flow.Tensor:
+        options = dict(attention_mask=attention_mask, cache=cache)
+        given = {name: x for name, x in options.items() if x is not None}  # a user's block may take neither
         for layer in self.layers:
             hidden_states = layer(hidden_states, **given)
         return self.layernorm_f(hidden_states)
@@ -140,7 +146,7 @@ class GPTModel(nn.Module):
     ) -> flow.Tensor:
         mask = decoding_mask(attention_mask, input_ids, cache)
         x = self.embeddings(input_ids, positions_in(attention_mask) if positions is None else positions)
-        return self.transformer(x, attention_mask=mask, cache=cache)
+        return self.transformer(x, mask, cache)
 
     def forward(self, input_ids: flow.Tensor, attention_mask: flow.Tensor | None = None) -> flow.Tensor:
         return self.lm_head(self.hidden_states(input_ids, attention_mask), self.word_embeddings_weight())

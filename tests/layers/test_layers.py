@@ -6,7 +6,7 @@ from libai.errors import ConfigError, DataError, TrainingError
 from libai.layers import WeightGradStore
 from libai.layers.initializers import Normal, _normal_bands
 from libai.layers.micro_batch import micro_batches_of_update
-from libai.runtime import flow
+from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 from tests.layers import numpy_layers as ref
 from tests.layers.numpy_layers import check, placed
@@ -102,6 +102,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "leaky_relu": lambda x: np.maximum(x, 0.01 * x),
     "squared_relu": lambda x: np.maximum(x, 0) ** 2,
+    "silu": lambda x: x / (1 + np.exp(-x)),
     "tanh": np.tanh,
     "quick_gelu": lambda x: x / (1 + np.exp(-1.702 * x)),
     None: lambda x: x,
@@ -147,6 +148,34 @@ def test_the_cache_gives_what_a_whole_pass_does():
     rest, cache = layer(placed(X[:, 3:]), past_key_value=cache, use_cache=True)
     assert [part.shape[2] for part in cache] == [5, 5, 3, 3]
     np.testing.assert_allclose(dist.tton(rest), whole[:, 3:], atol=1e-5)
+
+
+def test_rotary_positions_go_on_from_the_cache():
+    layer = layers.MultiheadAttention(12, 3, attn_mask_type=CAUSAL, num_key_value_heads=1, rotary_base=10.0)
+    _, cache = layer(placed(X[:, :3]), use_cache=True)
+    assert [tuple(part.shape) for part in cache] == [(2, 1, 3, 4)] * 2
+    rest = layer(placed(X[:, 3:]), past_key_value=cache)
+    np.testing.assert_allclose(dist.tton(rest), dist.tton(layer(placed(X)))[:, 3:], atol=1e-5)
+
+
+def test_a_block_runs_the_parts_that_a_user_puts_in_it():
+    class Doubling(nn.Module):
+        def forward(self, hidden_states, attention_mask=None, past_key_value=None, use_cache=False):
+            return 2 * hidden_states
+
+    class Block(layers.TransformerLayer):
+        def build_attention(self, is_cross_attention=False):
+            return Doubling()
+
+    def expected(w, hidden_states):
+        x = hidden_states + 2 * ref.layer_norm(ref.under(w, "input_layernorm"), hidden_states)
+        h = ref.layer_norm(ref.under(w, "post_attention_layernorm"), x)
+        h = np.tanh(ref.linear(ref.under(w, "mlp.dense_h_to_4h"), h))
+        return x + ref.linear(ref.under(w, "mlp.dense_4h_to_h"), h)
+
+    block = Block(12, 20, 3)
+    block.mlp.activation_func = nn.Tanh()
+    check(block, expected, dict(hidden_states=X))
 
 
 def test_heads_must_divide():
