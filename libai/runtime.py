@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from libai.native.plugin import install
 
@@ -60,6 +60,15 @@ with _without_import_noise():
 
 _installed = install()
 plugin = _installed.library  # for libai.kernels; None when it has to use stock ops
+
+
+def _only_with_a_gpu(seed_gpu: Callable[[int], None]) -> Callable[[int], None]:
+    return lambda seed: seed_gpu(seed) if flow.cuda.is_available() else None
+
+
+# Training scripts call these whatever the device. Without a GPU, OneFlow's own abort the process.
+flow.cuda.manual_seed = _only_with_a_gpu(flow.cuda.manual_seed)
+flow.cuda.manual_seed_all = _only_with_a_gpu(flow.cuda.manual_seed_all)
 
 
 def kernel_status() -> str:
