@@ -14,18 +14,18 @@ _WRAPPER = "module."
 _MOST_LISTED = 40
 
 
-def _listed(lines: Iterable[str]) -> str:
+def listed(lines: Iterable[str]) -> str:
     lines = list(lines)
     more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
     return "".join(f"\n  {line}" for line in lines[:_MOST_LISTED] + more)
 
 
 def get_missing_parameters_message(keys: Iterable[str]) -> str:
-    return "These parameters or buffers of the model are not in the checkpoint:" + _listed(keys)
+    return "These parameters or buffers of the model are not in the checkpoint:" + listed(keys)
 
 
 def get_unexpected_parameters_message(keys: Iterable[str]) -> str:
-    return "The checkpoint has these entries, which the model does not use:" + _listed(keys)
+    return "The checkpoint has these entries, which the model does not use:" + listed(keys)
 
 
 def unwrapped(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,13 +83,13 @@ def match_weights(
             else "Not one weight fits, so it is probably another model's checkpoint."
         )
         hint = f"\n{get_unexpected_parameters_message(unused)}" if unused else ""
-        raise CheckpointError(f"{where} does not fit the model:{_listed(refused or skipped)}{hint}\n{remedy}")
+        raise CheckpointError(f"{where} does not fit the model:{listed(refused or skipped)}{hint}\n{remedy}")
     if skipped:
         logger.warning(
-            "These weights keep their initial values, as allow_missing permits:%s", _listed(skipped)
+            "These weights keep their initial values, as allow_missing permits:%s", listed(skipped)
         )
     if converted:
-        logger.warning("These weights change their dtype on loading:%s", _listed(converted))
+        logger.warning("These weights change their dtype on loading:%s", listed(converted))
     if unused:
         logger.warning("%s", get_unexpected_parameters_message(unused))
     return pairs

@@ -23,6 +23,7 @@ from libai.engine.startup import default_setup, is_dry_run, record_data
 from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase
 from libai.errors import DataError
 from libai.evaluation import inference_on_dataset, print_csv_format
+from libai.hub.pretrained import fit_vocabulary
 from libai.layers.adopt import adopt
 from libai.layers.initializers import layout_independent_init
 from libai.layers.recompute import recompute_eagerly
@@ -118,7 +119,10 @@ class DefaultTrainer(TrainerBase):
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: state for name, hook in self._named_hooks().items() if (state := hook.state_dict())}
-        return {"progress": self._trainer.state_dict(), "hooks": states}
+        state = {"progress": self._trainer.state_dict(), "hooks": states}
+        if names := loaders.label_names(self.train_loader):
+            return {**state, "label_names": names}  # so that an export does not need the data
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._trainer.load_state_dict(state["progress"])
@@ -245,18 +249,7 @@ class DefaultTrainer(TrainerBase):
         if try_get_key(cfg, "tokenization") is None:
             return None
         tokenizer = build_tokenizer(cfg.tokenization)
-        # The tensor-parallel size plays no part, or the model would depend on the layout.
-        multiple, sizes = (
-            cfg.tokenization.get("make_vocab_size_divisible_by") or 1,
-            try_get_key(cfg, "model.cfg"),
-        )
-        if sizes is not None and "vocab_size" in sizes and (sizes.vocab_size is None or multiple > 1):
-            sizes.vocab_size = tokenizer.padded_vocab_size(multiple)
-            logger.info(
-                "model.cfg.vocab_size is %d, from the tokenizer's %d entries.",
-                sizes.vocab_size,
-                len(tokenizer),
-            )
+        fit_vocabulary(cfg, tokenizer)
         return tokenizer
 
     @classmethod

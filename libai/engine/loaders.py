@@ -66,3 +66,12 @@ def named(loaders: Sequence[Any]) -> dict[str, Any]:
         name if names.count(name) == 1 else f"{name}_{names[:index].count(name)}": loader
         for index, (name, loader) in enumerate(zip(names, loaders, strict=True))
     }
+
+
+def label_names(source: Any) -> list[str] | None:
+    """The classes of a loader's data set, also through splits and mixtures whose parts agree on them."""
+    if (names := getattr(source, "label_names", None)) is not None:
+        return [str(name) for name in names]
+    parts = [source.dataset] if hasattr(source, "dataset") else getattr(source, "datasets", ())
+    found = [label_names(part) for part in parts] if isinstance(parts, list | tuple) else []
+    return found[0] if found and found.count(found[0]) == len(found) else None

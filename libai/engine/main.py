@@ -1,6 +1,7 @@
 """What `tools/train_net.py` and `libai train` do on each rank."""
 
 import json
+import logging
 import math
 import sys
 from pathlib import Path
@@ -13,7 +14,10 @@ from libai.engine.plan import resolve_plan
 from libai.engine.startup import default_setup
 from libai.errors import ConfigError
 from libai.evaluation import flatten_results_dict
+from libai.hub.pretrained import Origin
 from libai.utils import distributed as dist
+
+logger = logging.getLogger(__name__)
 
 
 def main(args: Any = None, trainer_class: type[DefaultTrainer] = DefaultTrainer) -> None:
@@ -37,6 +41,8 @@ def evaluate(cfg: Any, resume: bool, trainer_class: type[DefaultTrainer]) -> Non
     checkpointer = build_checkpointer(cfg, model)
     if resume and checkpointer.has_checkpoint() or cfg.train.load_weight:
         checkpointer.resume_or_load(cfg.train.load_weight, resume=resume)
+    elif not resume and isinstance(origin := getattr(model, "pretrained", None), Origin) and not origin.new:
+        logger.info("Scoring %s as published. For a run's own weights, pass --resume.", origin.files.name)
     elif not cfg.train.evaluation.allow_initial_weights:
         raise ConfigError(
             "--eval-only has no weights to score. Set train.load_weight to a checkpoint, or pass --resume in a "

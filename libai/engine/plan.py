@@ -10,6 +10,7 @@ from libai.config import try_get_key
 from libai.config.instantiate import resolve_target
 from libai.config.names import parameters
 from libai.errors import ConfigError
+from libai.hub.pretrained import recipe_in
 from libai.pipeline import build_schedule, stage_owners
 from libai.utils import distributed as dist
 from libai.utils.mesh import Mesh, divisors, parallel_sizes, positive_int
@@ -125,6 +126,8 @@ def _mesh(cfg: Any) -> Mesh:
         layout["pipeline_num_layers"] = (
             len(listed) if layers is None and hasattr(listed, "__len__") else layers
         )
+        if parallel_sizes(layout, dist.get_world_size())[2] > 1 and (recipe := recipe_in(cfg.get("model"))):
+            layout["pipeline_num_layers"] = recipe.num_layers
     ranks = parallel_sizes(layout, dist.get_world_size())[2]
     chunks = positive_int(layout["pipeline_chunks"], "train.dist.pipeline_chunks")
     owners = stage_owners(layout["pipeline_schedule"], ranks, chunks)

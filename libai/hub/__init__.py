@@ -4,11 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from libai.hub.export import save_pretrained
+    from libai.hub.pretrained import load_pretrained
     from libai.hub.tokenizer import load_tokenizer
 
-__all__ = ["load_tokenizer"]
+__all__ = ["load_pretrained", "load_tokenizer", "save_pretrained"]
 # Imported on first use, so that a tokenizer does not pay for OneFlow.
-_HOMES = {"load_tokenizer": "tokenizer"}
+_HOMES = {"load_pretrained": "pretrained", "save_pretrained": "export", "load_tokenizer": "tokenizer"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,183 @@
+"""How an architecture is described, once, for both loading and export.
+
+"Ours" is a LiBai name, and "theirs" is transformers'. Settings are the keywords of a LiBai model.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from libai.errors import HubError
+
+Settings = dict[str, Any]
+
+
+class Piece(NamedTuple):
+    """`count` rows that begin at `ours` in our tensor and at `theirs` in the tensor `name`."""
+
+    name: str
+    ours: int
+    theirs: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Link:
+    """One of our tensors, or a module's weight and bias, and what holds the same values in transformers."""
+
+    ours: str
+    theirs: str | tuple[str, ...]
+    heads: int = 1  # several of theirs are fused here, in the order [head][which][row]
+    transposed: bool = False
+    rows: str | None = None  # the setting that counts its rows: a vocabulary may grow, and positions shrink
+    only_in: tuple[str, ...] = ()  # the classes of theirs that must have it; none means all
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """A name that comes several times is one tensor of theirs, in the order [which][head][row]."""
+        return (self.theirs,) if isinstance(self.theirs, str) else self.theirs
+
+    def under(self, ours: str, theirs: str) -> "Link":
+        return replace(self, ours=ours + self.ours, theirs=tuple(theirs + name for name in self.names))
+
+    def their_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        upright = (shape[0] // len(set(self.names)), *shape[1:])
+        return upright[::-1] if self.transposed else upright
+
+    def pieces(self, rows: int) -> Iterator[Piece]:
+        count = rows // (self.heads * len(self.names))
+        for head in range(self.heads):
+            for which, name in enumerate(self.names):
+                theirs = self.names[:which].count(name) * self.heads + head
+                yield Piece(name, (head * len(self.names) + which) * count, theirs * count, count)
+
+
+def under(ours: str, theirs: str, *links: Link) -> list[Link]:
+    return [link.under(ours, theirs) for link in links]
+
+
+def by_tensor(links: Iterable[Link]) -> dict[str, Link]:
+    """The link of each name that our state_dict may have. A later link wins."""
+    return {
+        link.ours + end: replace(link, ours=link.ours + end, theirs=tuple(n + end for n in link.names))
+        for link in links
+        for end in ("", ".weight", ".bias")
+    }
+
+
+@dataclass(frozen=True)
+class Option:
+    """A setting and its key in config.json. `default` is transformers', or a function of the settings so far."""
+
+    ours: str
+    theirs: str
+    default: Any
+    values: Mapping[str, Any] | None = None  # theirs to ours, where they are spelt differently
+    least: int = 1  # of a whole number
+
+    def read(self, config: Mapping[str, Any], settings: Settings, where: str) -> Any:
+        default = self.default(settings) if callable(self.default) else self.default
+        if (value := config.get(self.theirs)) is None:
+            value = default
+        if self.values is not None:
+            if not isinstance(value, str) or value not in self.values:
+                raise unsupported(where, self.theirs, value, self.values)
+            return self.values[value]
+        if value is None:
+            return None
+        if isinstance(default, bool):
+            valid, wanted = isinstance(value, bool), "true or false"
+        elif isinstance(default, int):
+            valid, wanted = type(value) is int and value >= self.least, f"a whole number from {self.least}"
+        else:
+            valid, wanted = type(value) in (int, float) and value >= 0, "a number from 0"
+        if not valid:
+            raise HubError(f"In {where}, {self.theirs} is {value!r:.60}, and must be {wanted}.")
+        return value
+
+    def write(self, settings: Settings) -> Any:
+        """Their value. If there is none, the error only names the setting."""
+        if (value := settings.get(self.ours)) is None:
+            value = self.default(settings) if callable(self.default) else self.default
+        if self.values is None and not (type(self.default) is int and value < self.least):
+            return value
+        for theirs, ours in (self.values or {}).items():
+            if ours == value:
+                return theirs
+        raise HubError(f"{self.ours}={value!r}")
+
+
+def unsupported(where: str, key: str, value: Any, allowed: Iterable[Any]) -> HubError:
+    return HubError(
+        f"{where} sets {key} to {value!r:.100}, which changes what the model computes in a way that LiBai does "
+        f"not have. It supports {' or '.join(map(repr, allowed))}."
+    )
+
+
+@dataclass(frozen=True)
+class Head:
+    """One of our classes, and the classes of theirs that compute the same. Export names the first."""
+
+    ours: type
+    theirs: tuple[str, ...]
+    body: str  # the attribute that holds the base model; "" if the class is the base model
+    links: tuple[Link, ...] = ()  # by full names on both sides
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)  # what config.json says of it, despite `fixed`
+    classifier: tuple[str, str] | None = None  # our layer with a row for each label, and its size's setting
+    bare: bool = False  # their names lack the architecture's prefix
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """
+    Args:
+        prefix: before the names of their base model's tensors when it has a head.
+        links: the base model's, without either prefix.
+        fixed: keys of config.json, each with the only values that we can follow.
+        settings: what the architecture implies. A model with other values is not of this architecture.
+        harmless: keys of config.json that change no output.
+        copies: their tensors that repeat another, if tied.
+        zero_biases: their model has every bias, so export writes zeros for those that ours lacks.
+        read: completes the settings from config.json, the stored tensors and the file's name.
+        write: completes config.json from the settings, or raises an error that names what it cannot express.
+    """
+
+    model_type: str
+    prefix: str
+    heads: tuple[Head, ...]
+    options: tuple[Option, ...]
+    links: Callable[[Settings], list[Link]]
+    fixed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    harmless: tuple[str, ...] = ()
+    copies: Mapping[str, str] = field(default_factory=dict)
+    zero_biases: bool = False
+    read: Callable[[Mapping[str, Any], Mapping[str, Any], str], Settings] = lambda config, stored, where: {}
+    write: Callable[[Settings], dict[str, Any]] = lambda settings: {}
+
+    def head_of(self, model_class: type) -> Head | None:
+        """The head of the class, or of the LiBai model that it derives from."""
+        ours = next((cls for cls in model_class.__mro__ if cls.__module__.startswith("libai.models.")), None)
+        return next((head for head in self.heads if head.ours is ours), None)
+
+    def tensor_links(self, head: Head, settings: Settings, prefix: str = "") -> dict[str, Link]:
+        body = under(head.body and f"{head.body}.", prefix, *self.links(settings))
+        return by_tensor(
+            [*body, *(replace(link, only_in=link.only_in or head.theirs) for link in head.links)]
+        )
+
+
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "relu2": "squared_relu",
+    "leaky_relu": "leaky_relu",
+    "silu": "silu",
+    "swish": "silu",
+    "tanh": "tanh",
+}

@@ -1,0 +1,98 @@
+"""Safetensors files in transformers' layout: reading slices, and writing in parts of bounded size."""
+
+import json
+import mmap
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from libai.checkpoint.manifest import DTYPES
+from libai.errors import HubError
+from libai.hub.files import WEIGHTS, WEIGHTS_INDEX
+
+PART_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+
+    def view(self) -> np.ndarray:
+        """The values, mapped: only the pages that are indexed get read. bfloat16 comes as its bits."""
+        with self.path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray(self.shape, DTYPES[self.dtype], memory, self.offset)
+
+
+def look_alike(first: StoredTensor, second: StoredTensor) -> bool:
+    """Whether two tensors agree in a few dozen rows, as a copy does and a separately trained one does not."""
+    if (
+        (first.dtype, first.shape) != (second.dtype, second.shape)
+        or first.dtype not in DTYPES
+        or not first.shape
+    ):
+        return False
+    rows = slice(None, None, first.shape[0] // 32 + 1)
+    return first.view()[rows].tobytes() == second.view()[rows].tobytes()
+
+
+def list_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    found: dict[str, StoredTensor] = {}
+    for path in paths:
+        try:
+            # The library checks the header against the file, but cannot give bfloat16 to NumPy.
+            with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+                (size,) = struct.unpack("<Q", file.read(8))
+                header = json.loads(file.read(size))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise HubError(
+                f"{path} is not a whole safetensors file ({error}). Download it again; after `git clone`, "
+                "run `git lfs pull`."
+            ) from None
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            if name in found:
+                raise HubError(f"{name} is in both {found[name].path} and {path}.")
+            start = 8 + size + entry["data_offsets"][0]
+            found[name] = StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, start)
+    return found
+
+
+def write_tensors(
+    folder: Path, tensors: Iterable[tuple[str, np.ndarray]], part_bytes: int = PART_BYTES
+) -> None:
+    """Write one file, or several and their index. Only one file's tensors are in memory at a time."""
+    parts: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+    total = written = 0
+
+    def flush() -> None:
+        safetensors.numpy.save_file(held, folder / f"part{len(parts)}", metadata={"format": "pt"})
+        parts.append(list(held))
+        held.clear()
+
+    for name, values in tensors:
+        if held and total - written + values.nbytes > part_bytes:
+            flush()
+            written = total
+        held[name] = np.ascontiguousarray(values)
+        total += values.nbytes
+    flush()
+
+    files = [f"model-{n + 1:05d}-of-{len(parts):05d}.safetensors" for n in range(len(parts))]
+    for n, file in enumerate(files if len(parts) > 1 else [WEIGHTS]):
+        # The library makes a private file, which the folder's other readers could not open.
+        (folder / f"part{n}").rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+    if len(parts) > 1:
+        table = {name: file for file, names in zip(files, parts, strict=True) for name in names}
+        index = {"metadata": {"total_size": total}, "weight_map": table}
+        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
