@@ -111,7 +111,7 @@ class T5Stack(nn.Module):
         memory_mask: flow.Tensor | None = None,
         cache: Cache | None = None,
     ) -> flow.Tensor:
-        queries, stage, bias = x.shape[1], None, None
+        queries, stage, bias = x.shape[1], -1, None
         keys = cached_length(cache) + queries
         for layer in self.layers:
             previous, stage = stage, dist.get_dist_util().get_layer_stage_id(layer.layer_idx)

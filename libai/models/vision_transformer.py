@@ -80,7 +80,7 @@ class VisionTransformer(nn.Module):
     def forward_features(self, x: flow.Tensor) -> flow.Tensor:
         """The last block's output, [batch, 1 + patches, embed_dim]."""
         x = self.patch_embed(x)
-        first = flow.zeros_like(x[:, :1]) + sharding.gather_weight(self.cls_token)  # split by rows as `x` is
+        first = x.detach()[:, :1] * 0 + sharding.gather_weight(self.cls_token)  # split by rows as `x` is
         x = self.pos_drop(flow.cat([first, x], dim=1) + sharding.gather_weight(self.pos_embed))
         for block in self.blocks:
             x = block(x)
