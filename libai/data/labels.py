@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -22,7 +23,7 @@ _MISSING = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
 
 def _value(label: str) -> float | str:
     """What makes two labels equal: 1 is 1.0, and Positive is positive."""
-    label = label.replace("\N{MINUS SIGN}", "-")
+    label = unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-")
     if _NUMBER.fullmatch(label) or _DECIMAL_COMMA.fullmatch(label):
         return float(label.replace(",", "."))
     return label.casefold()
@@ -33,6 +34,11 @@ def _labels(table: Table, allowed: Sequence[float | str] = ()) -> list[tuple[Row
     for row, text, value in labels:
         if value in _MISSING and value not in allowed:
             raise table.error(row, f"the label is missing ({text!r}). Label the row or remove it.")
+    *others, (row, _, last) = labels
+    if re.fullmatch(r"(grand )?total:?|sum:?", table.text(row, 0).casefold()) and isinstance(last, float):
+        total = sum(value for _, _, value in others if isinstance(value, float))
+        if total and math.isclose(total, last, rel_tol=1e-3):
+            raise table.error(row, "this is the sum of the rows above, and no sample. Remove it.")
     return labels
 
 

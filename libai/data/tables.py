@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import itertools
 import json
 import logging
@@ -78,8 +79,8 @@ def read_table(path: PathLike, choices: Sequence[Columns], quoted: bool | None =
         table = _read_parquet(path, choices)
     elif TextFile(path).is_binary():
         raise DataError(
-            f"{path} is a workbook, an archive or UTF-16 without a byte-order mark. Unpack it, or save it as "
-            "UTF-8 TSV, CSV or JSON lines."
+            f"{path} has NUL bytes, as a workbook, an archive or UTF-16 without a byte-order mark has. Unpack "
+            "it, or save it as UTF-8 TSV, CSV or JSON lines."
         )
     else:
         text, suffix = "".join(TextFile(path).pieces()), path.suffix.lower()
@@ -171,14 +172,18 @@ def _json_objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]
 
 
 def _read_json(path: Path, text: str, choices: Sequence[Columns]) -> Table:
+    choose = functools.cache(lambda header: _choose(header, choices, path))
     columns: Columns = ()
-    rows = []
+    rows: list[Row] = []
     for line, fields in _json_objects(path, text):
-        header, values = list(fields), list(fields.values())
-        if not (chosen := _choose(header, [columns] if rows else choices, path)):
-            if not rows:
-                raise _no_columns(path, choices, f"line {line} has {header}")
-            raise DataError(f"{path}, line {line}: the row has {header}, and needs {list(columns)}.")
+        chosen, values = choose(tuple(fields)), list(fields.values())
+        if not rows and not chosen:
+            raise _no_columns(path, choices, f"line {line} has {list(fields)}")
+        if not chosen or (rows and chosen[0] != columns):
+            raise DataError(
+                f"{path}, line {line}: the row has {list(fields)}, but the rows above are read by "
+                f"{list(columns)}. Give all rows the same keys."
+            )
         columns = chosen[0]
         rows.append(Row(line, [values[place] for place in chosen[1]]))
     return Table(path, columns, rows)

@@ -252,3 +252,10 @@ class RandomErasing:
                 (len(array), bottom - top, right - left)
             )
         return array
+
+
+def draws_nothing(transform: Any) -> bool:
+    """Whether a transform is known not to be random, which saves the loader seeding for each sample."""
+    if type(transform) is Compose:
+        return all(map(draws_nothing, transform.transforms))
+    return transform is None or type(transform) in (Resize, CenterCrop, Normalize)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from libai.data.image_files import IMAGE_SUFFIXES, find_file, read_cifar, read_idx, read_image
 from libai.data.structures import Instance, instance_from_arrays
-from libai.data.transforms import to_array
+from libai.data.transforms import draws_nothing, to_array
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
 from libai.tokenizer.text_files import PathLike
@@ -50,14 +50,18 @@ class _Images(flow.utils.data.Dataset):
             )
         self.root, self.transform = _folder(root), transform
 
-    def image(self, index: int) -> Image.Image:
+    def _image(self, index: int) -> Image.Image:
         raise NotImplementedError
+
+    @property
+    def deterministic(self) -> bool:
+        return draws_nothing(self.transform)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> Instance:
-        image = self.image(index)
+        image = self._image(index)
         pixels = to_array(image if self.transform is None else self.transform(image))
         label = np.array(self.labels[index], np.int64)
         return instance_from_arrays({"images": np.ascontiguousarray(pixels)}, {"labels": label})
@@ -139,7 +143,7 @@ class ImageFolderDataset(_Images):
         self.labels = np.array(labels, np.int64)
         logger.info("%s: %d images in %d classes", self.root, len(labels), len(present))
 
-    def image(self, index: int) -> Image.Image:
+    def _image(self, index: int) -> Image.Image:
         return read_image(self.paths[index], self.mode)
 
 
@@ -182,7 +186,7 @@ class _PackedImages(_Images):
         digest.update(self.labels.astype(np.int64).tobytes())
         return digest.hexdigest()[:16]
 
-    def image(self, index: int) -> Image.Image:
+    def _image(self, index: int) -> Image.Image:
         return Image.fromarray(self.pixels[index])
 
 
