@@ -22,15 +22,15 @@ def attention(
     dropout_p: float = 0.0,
     dropout_key: DropoutKey | None = None,
 ) -> flow.Tensor:
-    """Attend from [batch, queries, heads, d] to [batch, keys, heads, d]; returns the shape of the first.
+    """Attend from [batch, queries, heads, d] to [batch, keys, groups, d]; returns the shape of the first.
 
+    Each of the `groups` heads of keys and values serves as many neighbouring query heads.
     Without `key` and `value`, `query` is [batch, length, heads, 3 * d] and holds all three side by side.
+    `bias` is [1, heads, queries, keys], and is added to the scaled scores.
     `mask` is [batch or 1, 1, queries or 1, keys]; where it is zero the score becomes -10000.
     `causal` lines the last query up with the last key. `scale` defaults to 1 / sqrt(d).
     """
-    if key is not None and value is not None and key.shape[2] != query.shape[2]:
-        key, value = (_repeat_heads(x, query.shape[2] // x.shape[2]) for x in (key, value))
-    width = _check_shapes(query, key, value, mask, causal)
+    width = _check_shapes(query, key, value, bias, mask, causal)
     if dropout_p and dropout_key is None:
         raise ValueError(f"attention with dropout_p={dropout_p} needs a dropout_key")
     if scale is None:
@@ -38,12 +38,25 @@ def attention(
     if mask is not None and mask.dtype != flow.bool:
         mask = mask != 0
     inputs = (query,) if key is None else (query, key, value)
-    if bias is not None:
-        return _from_stock_ops(
-            inputs, mask, causal, scale, dropout_p, dropout_key if dropout_p else None, bias
-        )
-    compute = _from_plugin if all(map(use_plugin, inputs)) else _from_stock_ops
-    return compute(inputs, mask, bool(causal), float(scale), dropout_p, dropout_key if dropout_p else None)
+    compiled = all(use_plugin(x) for x in (*inputs, bias) if x is not None)
+    if (
+        key is not None
+        and key.shape[2] != query.shape[2]
+        and (not compiled or key.shape[2] % _head_pieces(query))
+    ):
+        inputs = (query, *(_repeat_heads(x, query.shape[2] // key.shape[2]) for x in (key, value)))
+    compute = _from_plugin if compiled else _from_stock_ops
+    return compute(
+        inputs, bias, mask, bool(causal), float(scale), dropout_p, dropout_key if dropout_p else None
+    )
+
+
+def _head_pieces(query: flow.Tensor) -> int:
+    """Among how many ranks the heads are shared."""
+    if query.is_local:
+        return 1
+    sizes = zip(query.placement.ranks.shape, query.sbp, strict=True)
+    return math.prod(size for size, sbp in sizes if sbp == flow.sbp.split(2))
 
 
 def _repeat_heads(x: flow.Tensor, times: int) -> flow.Tensor:
@@ -55,6 +68,7 @@ def _check_shapes(
     query: flow.Tensor,
     key: flow.Tensor | None,
     value: flow.Tensor | None,
+    bias: flow.Tensor | None,
     mask: flow.Tensor | None,
     causal: bool,
 ) -> int:
@@ -69,14 +83,19 @@ def _check_shapes(
     elif key is None or value is None:
         raise ValueError("attention needs both key and value, or neither")
     else:
-        keys = key.shape[1]
-        if not key.shape == value.shape == (batch, keys, heads, width):
+        keys, groups = (key.shape[1], key.shape[2]) if key.ndim == 4 else (0, 0)
+        if not key.shape == value.shape == (batch, keys, groups, width) or not groups or heads % groups:
             shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
-            raise ValueError(f"query, key and value may differ only in the query's length, but are {shapes}")
+            raise ValueError(
+                "query, key and value may differ only in the query's length, and in its having a multiple "
+                f"of their heads, but are {shapes}"
+            )
     if keys == 0 or width == 0:
         raise ValueError(f"attention needs keys to attend to, but has {keys} of width {width}")
     if causal and queries > keys:
         raise ValueError(f"causal attention from {queries} queries needs at least as many keys, not {keys}")
+    if bias is not None and tuple(bias.shape) != (1, heads, queries, keys):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be {(1, heads, queries, keys)}")
     if mask is not None:
         shape = tuple(mask.shape)
         if shape not in [(b, 1, q, keys) for b in (batch, 1) for q in (queries, 1)]:
@@ -86,14 +105,20 @@ def _check_shapes(
 
 def _from_plugin(
     inputs: tuple[flow.Tensor, ...],
+    bias: flow.Tensor | None,
     mask: flow.Tensor | None,
     causal: bool,
     scale: float,
     p: float,
     key: DropoutKey | None,
 ) -> flow.Tensor:
-    names, gradients = ("query", "dquery") if len(inputs) == 1 else ("query key value", "dquery dkey dvalue")
-    settings = dict(causal=causal, scale=scale)
+    names = "query" if len(inputs) == 1 else "query key value"
+    # OneFlow must not choose a split of its own that parts query heads from their group.
+    split_heads = inputs[-1].shape[2] == inputs[0].shape[2] or _head_pieces(inputs[0]) > 1
+    settings: dict[str, float] = dict(causal=causal, scale=scale, split_heads=split_heads)
+    if bias is not None:
+        names, inputs = names + " bias", (*inputs, bias)
+    gradients = " ".join(f"d{name}" for name in names.split())
     arguments = inputs
     if mask is not None:
         names += " mask"
@@ -109,12 +134,12 @@ def _from_plugin(
 
 def _from_stock_ops(
     inputs: tuple[flow.Tensor, ...],
+    bias: flow.Tensor | None,
     mask: flow.Tensor | None,
     causal: bool,
     scale: float,
     p: float,
     key: DropoutKey | None,
-    bias: flow.Tensor | None = None,
 ) -> flow.Tensor:
     if len(inputs) == 1:
         inputs = inputs[0].chunk(3, dim=3)

@@ -1,4 +1,4 @@
-"""Norms, biases and activations: ops that OneFlow knows by name, with its own SBP rules and gradients."""
+"""Norms, biases and activations, under OneFlow's own name for the op where it has one."""
 
 from libai.kernels.ops import on_cuda, op, use_plugin
 from libai.runtime import flow
@@ -29,7 +29,13 @@ def layer_norm(
 
 def rms_norm(x: flow.Tensor, weight: flow.Tensor, eps: float) -> flow.Tensor:
     """Divide by the root mean square of the last axis, then scale by `weight`."""
-    return x * flow.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
+    if tuple(weight.shape) != tuple(x.shape)[-1:]:
+        raise ValueError(f"a norm of shape {tuple(weight.shape)} does not fit x of {tuple(x.shape)}")
+    if not (use_plugin(x) and use_plugin(weight)):
+        return x * flow.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
+    y, inverse = op("libai_rms_norm", "x weight", "y inverse", epsilon=float(eps))(x, weight)
+    backward = op("libai_rms_norm_grad", "dy x weight inverse", "dx dweight")
+    return backward.as_gradient(y, (x, weight), kept=(x, weight, inverse))
 
 
 def bias_add(x: flow.Tensor, bias: flow.Tensor) -> flow.Tensor:
@@ -42,8 +48,7 @@ def bias_gelu(x: flow.Tensor, bias: flow.Tensor | None, approximate: str = "none
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
     if approximate == "tanh":
-        x = x if bias is None else bias_add(x, bias)
-        return x * flow.sigmoid(x * (x * x * 0.0713548162726 + 1.59576912160573))
+        return flow._C.gelu_with_approximate(x if bias is None else bias_add(x, bias), "tanh")
     if bias is None:
         return flow.gelu(x)
     if use_plugin(x) or on_cuda(x):
@@ -53,7 +58,12 @@ def bias_gelu(x: flow.Tensor, bias: flow.Tensor | None, approximate: str = "none
 
 def swiglu(gate: flow.Tensor, up: flow.Tensor) -> flow.Tensor:
     """SiLU(gate) * up."""
-    return flow.silu(gate) * up
+    if gate.shape != up.shape:
+        raise ValueError(f"gate has shape {tuple(gate.shape)}, but up has {tuple(up.shape)}")
+    if not (use_plugin(gate) and use_plugin(up)):
+        return flow.silu(gate) * up
+    (y,) = op("libai_swiglu", "gate up", "y")(gate, up)
+    return op("libai_swiglu_grad", "dy gate up", "dgate dup").as_gradient(y, (gate, up), kept=(gate, up))
 
 
 def softmax(x: flow.Tensor) -> flow.Tensor:

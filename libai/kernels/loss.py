@@ -1,6 +1,7 @@
 """Cross-entropy on logits that may be split on the vocabulary."""
 
-from libai.kernels.ops import op, split_like, use_plugin
+from libai.kernels.basic import bias_add
+from libai.kernels.ops import as_int64, op, split_like, use_plugin
 from libai.runtime import flow
 
 
@@ -9,15 +10,42 @@ def cross_entropy(logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
 
     A negative label gives no loss and no gradient. A label beyond the vocabulary gives NaN.
     """
-    if tuple(logits.shape)[:-1] != tuple(labels.shape):
-        raise ValueError(f"labels of shape {tuple(labels.shape)} do not fit logits of {tuple(logits.shape)}")
-    if labels.is_floating_point():
-        raise ValueError(f"labels are class numbers, so they cannot be {labels.dtype}")
-    if labels.dtype != flow.int64:
-        labels = labels.to(flow.int64)
+    labels = _checked(labels, logits, "logits")
     if use_plugin(logits):
         return _from_plugin(logits, labels)
     return split_like(_from_stock_ops(logits, labels), logits, range(labels.ndim))
+
+
+def head_cross_entropy(
+    x: flow.Tensor, weight: flow.Tensor, bias: flow.Tensor | None, labels: flow.Tensor
+) -> flow.Tensor:
+    """`cross_entropy(x @ weight.T + bias, labels)`, without those logits. `weight` is whole on each rank.
+
+    The gradients of the sum of the losses are computed at once, while each chunk of logits is at hand. The
+    backward pass only scales them, unless the scored tokens turn out to weigh differently.
+    """
+    labels, inputs = _checked(labels, x, "x"), (x, weight) if bias is None else (x, weight, bias)
+    if tuple(weight.shape)[1:] != (x.shape[-1],) or bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"x, weight and bias do not fit: {[tuple(t.shape) for t in inputs]}")
+    if not all(map(use_plugin, inputs)):
+        logits = flow.matmul(x, weight, transpose_b=True)
+        return cross_entropy(logits if bias is None else bias_add(logits, bias), labels)
+    names = ["x", "weight", "bias"][: len(inputs)]
+    arguments = " ".join([*names, "labels"])
+    if not (flow.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+        return op("libai_head_loss", arguments, "loss")(*inputs, labels)[0]
+    gradients, of_sum = (" ".join(prefix + name for name in names) for prefix in ("d", "unit_d"))
+    loss, *kept = op("libai_head_loss", arguments, f"loss {gradients}")(*inputs, labels)
+    backward = op("libai_head_loss_grad", f"dloss {arguments} {of_sum}", gradients)
+    return backward.as_gradient(loss, inputs, kept=(*inputs, labels, *kept))
+
+
+def _checked(labels: flow.Tensor, rows: flow.Tensor, name: str) -> flow.Tensor:
+    if tuple(rows.shape)[:-1] != tuple(labels.shape):
+        raise ValueError(f"labels of shape {tuple(labels.shape)} do not fit {name} of {tuple(rows.shape)}")
+    if labels.is_floating_point():
+        raise ValueError(f"labels are class numbers, so they cannot be {labels.dtype}")
+    return as_int64(labels)
 
 
 def _from_plugin(logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:

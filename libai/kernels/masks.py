@@ -6,6 +6,7 @@ no bitwise ops and the fallback must draw the very mask that csrc/dropout.cpp dr
 
 from typing import NamedTuple
 
+from libai.kernels.basic import bias_add
 from libai.kernels.ops import arange, op, split_like, use_plugin
 from libai.runtime import flow
 
@@ -34,6 +35,28 @@ def dropout(x: flow.Tensor, p: float, key: DropoutKey) -> flow.Tensor:
         return x * (kept.to(x.dtype) * settings["gain"])
     run = op("libai_dropout", "x first_sample", "y", **settings)
     return run.as_gradient(run(x, key.first_sample)[0], (x,), kept=(key.first_sample,))
+
+
+def bias_dropout_add(
+    x: flow.Tensor, bias: flow.Tensor | None, residual: flow.Tensor, p: float, key: DropoutKey | None
+) -> flow.Tensor:
+    """`residual + dropout(x + bias)` in one pass. With `p=0` it needs no key."""
+    if p and key is None:
+        raise ValueError(f"dropout with p={p} needs a key")
+    if bias is not None and tuple(bias.shape) != tuple(x.shape)[-1:]:
+        raise ValueError(f"a bias of shape {tuple(bias.shape)} does not fit x of {tuple(x.shape)}")
+    biases = () if bias is None else (bias,)
+    fits = x.ndim > 1 and x.shape == residual.shape and all(map(use_plugin, (x, residual, *biases)))
+    if not fits or not (p or biases):
+        x = x if bias is None else bias_add(x, bias)
+        return residual + (x if key is None else dropout(x, p, key))
+    names, gradients, kept, settings = " bias" * len(biases), " dbias" * len(biases), biases, {}
+    if p and key is not None:
+        names, gradients, kept = names + " first_sample", "dx" + gradients, (*biases, key.first_sample)
+        settings = mask_settings(p, key, x.shape[0])
+    (y,) = op("libai_dropout", "x residual" + names, "y", **settings)(x, residual, *kept)
+    backward = op("libai_dropout_grad", "x" + names, gradients, **settings)
+    return backward.as_gradient(y, (residual, x, *biases), kept, passed=1 if p else 2)
 
 
 def mask_settings(p: float, key: DropoutKey, batch: int) -> dict[str, float]:

@@ -35,10 +35,15 @@ class Op:
     def __call__(self, *inputs: flow.Tensor) -> Tensors:
         return self._plugin.libai_run(self._built, _checked(inputs), self._output_count)
 
-    def as_gradient(self, output: flow.Tensor, inputs: Tensors, kept: Tensors) -> flow.Tensor:
-        """Returns `output`, whose backward pass is now `gradients of inputs = self(its gradient, *kept)`."""
+    def as_gradient(
+        self, output: flow.Tensor, inputs: Tensors, kept: Tensors, passed: int = 0
+    ) -> flow.Tensor:
+        """Returns `output`, whose backward pass is now `gradients of inputs = self(its gradient, *kept)`.
+
+        The first `passed` inputs are left out of that: they get the output's gradient as it is.
+        """
         tensors = _checked((output,)), _checked(inputs), _checked(kept)
-        return self._plugin.libai_set_gradient(self._built, *tensors)[0]
+        return self._plugin.libai_set_gradient(self._built, *tensors, passed)[0]
 
 
 op = functools.lru_cache(maxsize=4096)(Op)
@@ -49,6 +54,10 @@ def _checked(tensors: Tensors) -> Tensors:
         if not isinstance(tensor, flow.Tensor):  # the plug-in would read it as one all the same
             raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     return tensors
+
+
+def as_int64(x: flow.Tensor) -> flow.Tensor:
+    return x if x.dtype == flow.int64 else x.to(flow.int64)
 
 
 def split_like(x: flow.Tensor, like: flow.Tensor, axes: Iterable[int]) -> flow.Tensor:

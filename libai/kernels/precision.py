@@ -1,6 +1,68 @@
-"""The precision of matrix products."""
+"""Mixed precision on a CPU: matrix products in bfloat16, with float32 sums, weights and everything else."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.metadata
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from libai.runtime import flow, plugin
+
+_INSTRUCTIONS = {"amx_bf16", "avx512_bf16"}
+_SEQUENTIAL = 1  # MKL's code. The plug-in shares out products on its own threads.
 
 
+@functools.cache
+def _bfloat16_gemm() -> ctypes.c_void_p | None:
+    try:
+        files = importlib.metadata.files("mkl") or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    for file in files:
+        if file.name.startswith("libmkl_rt.so"):
+            mkl = ctypes.CDLL(str(file.locate()))
+            mkl.MKL_Set_Threading_Layer(_SEQUENTIAL)
+            return ctypes.cast(mkl.cblas_gemm_bf16bf16f32, ctypes.c_void_p)
+    return None
+
+
+def obstacle(device_type: str) -> str:
+    """Why mixed precision cannot be had on this machine, or nothing."""
+    if device_type != "cpu":
+        return ""
+    if plugin is None:
+        return "the compiled kernels are not in use"
+    native = _INSTRUCTIONS & set(Path("/proc/cpuinfo").read_text().split())
+    if not native and os.environ.get("LIBAI_BFLOAT16") != "emulate":
+        return "this processor has neither AVX-512 BF16 nor AMX, so bfloat16 would be slower"
+    return "" if _bfloat16_gemm() else "MKL is not installed (the extra `bf16`, or `pip install mkl`)"
+
+
+@functools.cache
 def effective(requested: bool, device_type: str) -> str:
-    """The precision that a run gets if it asks, or does not ask, for mixed precision."""
-    return "bfloat16" if requested and device_type == "cuda" else "float32"
+    """The precision that a run's products get if it asks, or does not ask, for mixed precision."""
+    return "bfloat16" if requested and not obstacle(device_type) else "float32"
+
+
+@contextlib.contextmanager
+def mixed_precision(requested: bool, device_type: str) -> Iterator[None]:
+    """For the ops that are started inside. A graph on CUDA is told when it is compiled instead."""
+    if effective(requested, device_type) == "float32":
+        yield
+    elif device_type != "cpu":
+        with flow.autocast(device_type, dtype=flow.bfloat16):
+            yield
+    else:
+        _switch(_bfloat16_gemm())
+        try:
+            yield
+        finally:
+            _switch(None)
+
+
+def _switch(gemm: ctypes.c_void_p | None) -> None:
+    assert plugin is not None
+    flow._oneflow_internal.eager.Sync()  # ops run later than the calls that start them
+    plugin.libai_use_bfloat16(gemm)

@@ -2,7 +2,7 @@
 
 import math
 
-from libai.kernels.ops import arange, split_like
+from libai.kernels.ops import arange, as_int64, op, split_like, use_plugin
 from libai.runtime import flow
 
 
@@ -16,7 +16,11 @@ def rotary(x: flow.Tensor, positions: flow.Tensor | None = None, base: float = 1
     batch, length = x.shape[:2]
     if positions is not None and tuple(positions.shape) not in ((batch, length), (1, length)):
         raise ValueError(f"positions has shape {tuple(positions.shape)}; it must be [{batch} or 1, {length}]")
-    return _from_stock_ops(x, positions, base)
+    if not use_plugin(x):
+        return _from_stock_ops(x, positions, base)
+    names, kept = ("x", ()) if positions is None else ("x positions", (as_int64(positions),))
+    turn, turn_back = (op("libai_rotary", names, "y", base=float(base), direction=way) for way in (1.0, -1.0))
+    return turn_back.as_gradient(turn(x, *kept)[0], (x,), kept)
 
 
 def _from_stock_ops(x: flow.Tensor, positions: flow.Tensor | None, base: float) -> flow.Tensor:

@@ -13,14 +13,17 @@ def _beside(x: flow.Tensor, other: flow.Tensor) -> flow.Tensor:
     return x if x.is_local or x.placement == other.placement else x.to_global(placement=other.placement)
 
 
+def checked_labels(target: flow.Tensor, tokens: flow.Tensor, classes: int) -> flow.Tensor:
+    """`target` on the stage of `tokens`, which have a row for each label."""
+    if tuple(tokens.shape)[:-1] != tuple(target.shape):
+        scores = (*tuple(tokens.shape)[:-1], classes)
+        raise DataError(f"Labels of shape {tuple(target.shape)} do not fit scores of shape {scores}.")
+    return within_range(_beside(target, tokens), classes, "A label", allow_negative=True)
+
+
 def cross_entropy(logits: flow.Tensor, target: flow.Tensor) -> flow.Tensor:
     """One loss for each target; 0 where the target is negative."""
-    if tuple(logits.shape)[:-1] != tuple(target.shape):
-        raise DataError(
-            f"Labels of shape {tuple(target.shape)} do not fit scores of shape {tuple(logits.shape)}."
-        )
-    target = within_range(_beside(target, logits), logits.shape[-1], "A label", allow_negative=True)
-    return kernels.cross_entropy(logits, target)
+    return kernels.cross_entropy(logits, checked_labels(target, logits, logits.shape[-1]))
 
 
 class ParallelCrossEntropyLoss(nn.Module):

@@ -26,7 +26,8 @@ class Dropout(nn.Module):
 
     def add(self, x: flow.Tensor, bias: flow.Tensor | None, residual: flow.Tensor) -> flow.Tensor:
         """`residual + self(x + bias)`, in one pass."""
-        return residual + dropout(x if bias is None else kernels.bias_add(x, bias), self.p, self.training)
+        p = self.p if self.training else 0.0
+        return kernels.bias_dropout_add(x, bias, residual, p, dropout_key(x) if p else None)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"

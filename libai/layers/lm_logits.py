@@ -2,9 +2,10 @@
 
 from libai import kernels
 from libai.layers import sharding
-from libai.layers.cross_entropy import cross_entropy
+from libai.layers.cross_entropy import checked_labels, cross_entropy
 from libai.layers.matmul import project
 from libai.runtime import flow, nn
+from libai.utils import distributed as dist
 
 
 class LMLogits(nn.Module):
@@ -21,4 +22,14 @@ class LMLogits(nn.Module):
 
     def loss(self, input: flow.Tensor, word_embeddings: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
         """The cross-entropy of each token's scores; 0 where the label is negative."""
-        return cross_entropy(self(input, word_embeddings), labels)
+        mesh = dist.get_dist_util()
+        # The fused kernel needs the whole vocabulary. It also makes the weight's gradient in the forward pass,
+        # and a pipeline would hold one for each micro-batch on its way.
+        trains = flow.is_grad_enabled() and input.requires_grad
+        wasteful = trains and (mesh.num_stages > 1 or not word_embeddings.requires_grad)
+        if mesh.tensor_parallel_size > 1 or wasteful:
+            return cross_entropy(self(input, word_embeddings), labels)
+        x = sharding.whole_features(sharding.to_stage(input, -1))
+        weight = sharding.gather_weight(sharding.to_stage(word_embeddings, -1))
+        bias = None if self.bias is None else sharding.gather_weight(self.bias)
+        return kernels.head_cross_entropy(x, weight, bias, checked_labels(labels, x, weight.shape[0]))

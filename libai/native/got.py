@@ -53,10 +53,12 @@ def _slot(symbol: bytes) -> int:
     raise LookupError(f"liboneflow does not call {symbol.decode()} through its table")
 
 
-def rebind(symbol: bytes, address: int) -> None:
+def rebind(symbol: bytes, address: int) -> int:
     """Make liboneflow, and nothing else in the process, call `address` in place of `symbol`.
 
-    Works before and after `import oneflow`. The caller keeps the code at `address` alive.
-    Raises LookupError if this OneFlow build does not call `symbol` through its table.
+    Returns the address that it called before. Works before and after `import oneflow`. The caller keeps
+    the code at `address` alive. Raises LookupError if this build does not call `symbol` through its table.
     """
-    ctypes.c_uint64.from_address(_slot(symbol)).value = address
+    entry = ctypes.c_uint64.from_address(_slot(symbol))
+    before, entry.value = entry.value, address
+    return before

@@ -1,8 +1,10 @@
 """Puts the BLAS and the compiled kernels into a process that has imported OneFlow."""
 
+import contextlib
 import ctypes
 import importlib.util
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,12 @@ from libai.native.build import ensure_built
 from libai.native.got import rebind
 
 _HARDWARE_CONCURRENCY = b"_ZNSt6thread20hardware_concurrencyEv"
+_ASSIGN_GRAPH_MEMORY = b"_ZN7oneflow8PlanUtil36SetUniqueMemBlockId4UnreusedMemRegstEPNS_4PlanE"
+_RUN_GRAPH_OP = b"_ZNK7oneflow6Kernel6LaunchEPNS_13KernelContextE"
+_RUN_EAGER_OP = (
+    b"_ZNK7oneflow3one16StatefulOpKernel7ComputeEPNS_5eager11CallContextEPNS_2ep6StreamEPKNS_7user_op8OpKernelE"
+    b"PNS8_13OpKernelStateEPKNS8_13OpKernelCacheE"
+)
 
 
 class Installed(NamedTuple):
@@ -89,10 +97,25 @@ def _register(library: ctypes.PyDLL, blas: ctypes.PyDLL, threads: int) -> None:
     blas.scipy_openblas_set_num_threads(1)  # the plug-in shares out products on its own threads
     library.libai_register(threads, blas.scipy_cblas_sgemm)
     library.libai_run.argtypes = (ctypes.py_object, ctypes.py_object, ctypes.c_int)
-    library.libai_set_gradient.argtypes = (ctypes.py_object,) * 4
+    library.libai_set_gradient.argtypes = (*[ctypes.py_object] * 4, ctypes.c_int)
     library.libai_run.restype = library.libai_set_gradient.restype = ctypes.py_object
+    library.libai_operations.restype, library.libai_take_op_times.restype = ctypes.c_int64, ctypes.c_char_p
     rebind(b"cblas_sgemm", _address(library.libai_sgemm))
+    rebind(b"aligned_alloc", _address(library.libai_allocate))
+    rebind(_ASSIGN_GRAPH_MEMORY, _address(library.libai_share_graph_memory))
     rebind(b"sched_yield", _address(library.libai_nap))
     # A graph deals its ops out to one thread per core of the host, whatever the affinity mask, and each
     # would start a team of its own. With one such thread, it runs an op at a time, as eager mode does.
     rebind(_HARDWARE_CONCURRENCY, _address(library.libai_one_core))
+
+
+@contextlib.contextmanager
+def timing_ops(library: ctypes.PyDLL) -> Iterator[None]:
+    """Inside, OneFlow runs every kernel through the plug-in's stopwatch."""
+    timed = {_RUN_EAGER_OP: library.libai_time_eager_op, _RUN_GRAPH_OP: library.libai_time_graph_op}
+    before = {symbol: rebind(symbol, _address(function)) for symbol, function in timed.items()}
+    try:
+        yield
+    finally:
+        for symbol, address in before.items():
+            rebind(symbol, address)

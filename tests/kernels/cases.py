@@ -38,10 +38,13 @@ def dropout_case(shape, rows, splits):
     )
 
 
-def attention_case(shapes, mask_shape=None, rows=None, **options):
+def attention_case(shapes, mask_shape=None, rows=None, lengths=None, **options):
+    """`shapes` are those of query, key, value and bias, as far as they are given."""
     extras = {}
     if mask_shape:
         extras["mask"] = (rng.random(mask_shape) < 0.7).astype(np.int64)
+        if lengths:
+            extras["mask"] *= np.arange(mask_shape[3]) < np.reshape(lengths, (-1, 1, 1, 1))
         if mask_shape[2] > 1:
             extras["mask"][0, 0, -1] = 0  # a query that may attend to nothing
     if rows:
@@ -50,7 +53,8 @@ def attention_case(shapes, mask_shape=None, rows=None, **options):
     def call(*tensors):
         named = dict(zip(extras, tensors[len(shapes) :], strict=True))
         drop = dict(dropout_p=0.2, dropout_key=K.DropoutKey(named["first"], rows, 3)) if rows else {}
-        return K.attention(*tensors[: len(shapes)], mask=named.get("mask"), **options, **drop)
+        floats = dict(zip(("query", "key", "value", "bias"), tensors[: len(shapes)], strict=False))
+        return K.attention(**floats, mask=named.get("mask"), **options, **drop)
 
     def reference(*arrays):
         drop = (0.2, FIRST_SAMPLE, rows, 3) if rows else None
@@ -58,7 +62,8 @@ def attention_case(shapes, mask_shape=None, rows=None, **options):
 
     by_batch = [0 if name == "mask" and mask_shape[0] > 1 else None for name in extras]
     splits = dict(
-        batch=(*[0] * len(shapes), *by_batch, 0), model=(*[2] * len(shapes), *[None] * len(extras), 2)
+        batch=(*[0, 0, 0, None][: len(shapes)], *by_batch, 0),
+        model=(*[2, 2, 2, 1][: len(shapes)], *[None] * len(extras), 2),
     )
     return Case(call, reference, shapes, list(extras.values()), splits)
 
@@ -67,6 +72,36 @@ def loss_case(shape, splits):
     labels = rng.integers(-2, shape[-1], shape[:-1])
     labels.flat[:4] = -100, shape[-1] - 1, shape[-1] // 2, 0
     return Case(K.cross_entropy, R.cross_entropy, [shape], [labels], splits)
+
+
+def head_case(shape, classes, biased, weigh_alike):
+    labels = rng.integers(-classes // 3, classes, shape[:-1])
+
+    def call(x, weight, *rest):
+        return K.head_cross_entropy(x, weight, rest[0] if biased else None, rest[-1])
+
+    def reference(x, weight, *rest):
+        return R.cross_entropy(x @ weight.T + (rest[0] if biased else 0), labels)
+
+    shapes = [shape, (classes, shape[-1]), *[(classes,)] * biased]
+    case = Case(call, reference, shapes, [labels], dict(batch=(0, *[None] * (1 + biased), 0, 0)))
+    if weigh_alike:
+        case.upstream = np.where(labels >= 0, 0.25, case.upstream)
+    return case
+
+
+def residual_case(p, biased):
+    shape = 3, 5, 37
+
+    def call(x, residual, *rest):
+        return K.bias_dropout_add(x, rest[0] if biased else None, residual, p, K.DropoutKey(rest[-1], 3, 11))
+
+    def reference(x, residual, *rest):
+        return residual + (x + (rest[0] if biased else 0)) * R.dropout_factors(shape, p, FIRST_SAMPLE, 3, 11)
+
+    axes = dict(batch=(0, None), sequence=(1, None), model=(2, 0))
+    splits = {name: (a, a, *[of_bias] * biased, None, a) for name, (a, of_bias) in axes.items()}
+    return Case(call, reference, [shape, shape, *[shape[-1:]] * biased], [np.array([FIRST_SAMPLE])], splits)
 
 
 ROWS = dict(batch=(0, None, 0), model=(2, 0, 2))
@@ -92,6 +127,36 @@ CASES = {
     "bias_add": Case(K.bias_add, np.add, [(3, 50, 301), (301,)], splits=ROWS),
     "bias_gelu": Case(K.bias_gelu, lambda x, b: R.gelu(x + b), [(3, 5, 37), (37,)], splits=ROWS),
     "gelu": Case(lambda x: K.bias_gelu(x * 4, None), lambda x: R.gelu(x * 4), [(7, 33)]),
+    "tanh_gelu": Case(
+        lambda x, b: K.bias_gelu(x * 3, b, "tanh"),
+        lambda x, b: R.tanh_gelu(x * 3 + b),
+        [(3, 5, 37), (37,)],
+        splits=ROWS,
+    ),
+    "swiglu": Case(
+        K.swiglu,
+        lambda g, u: g / (1 + np.exp(-g)) * u,
+        [(3, 5, 37)] * 2,
+        splits=dict(batch=(0, 0, 0), model=(2, 2, 2)),
+    ),
+    "rotary": Case(
+        K.rotary,
+        lambda x: R.rotary(x, np.arange(9), 1e4),
+        [(3, 9, 3, 22)],
+        splits=dict(batch=(0, 0), model=(2, 2)),
+    ),
+    "rotary_placed": Case(
+        lambda x, at: K.rotary(x, at, 500.0),
+        lambda x, at: R.rotary(x, at, 500.0),
+        [(3, 5, 2, 6)],
+        [rng.integers(20, size=(3, 5))],
+        dict(batch=(0, 0, 0), model=(2, None, 2)),
+    ),
+    "residual": residual_case(0.0, True),
+    "residual_dropped": residual_case(0.3, True),
+    "residual_unbiased": residual_case(0.3, False),
+    "head": head_case((3, 300, 7), 45, biased=True, weigh_alike=True),
+    "head_weighted": head_case((3, 5, 19), 32, biased=False, weigh_alike=False),
     "softmax": Case(
         lambda x: K.softmax(x * 9), lambda x: R.softmax(x * 9), [(3, 5, 35)], splits=dict(batch=(0, 0))
     ),
@@ -102,6 +167,12 @@ CASES = {
     "attention_windows": attention_case([(4, 9, 2, 51)], (1, 1, 9, 9), rows=2, scale=0.4),
     "attention_cross": attention_case([(2, 67, 2, 5), (2, 19, 2, 5), (2, 19, 2, 5)], (2, 1, 67, 19), rows=2),
     "attention_cached": attention_case([(2, 35, 2, 8), (2, 50, 2, 8), (2, 50, 2, 8)], causal=True),
+    "attention_grouped": attention_case([(2, 37, 6, 5), *[(2, 37, 2, 5)] * 2], rows=2, causal=True),
+    "attention_odd_groups": attention_case([(2, 7, 6, 5), *[(2, 7, 3, 5)] * 2], causal=True),
+    "attention_biased": attention_case(
+        [(3, 9, 2, 5), *[(3, 11, 2, 5)] * 2, (1, 2, 9, 11)], (3, 1, 1, 11), scale=1.0
+    ),
+    "attention_padded": attention_case([(3, 140, 1, 12)], (3, 1, 1, 140), rows=3, lengths=(140, 37, 0)),
     "attention_one_query": attention_case([(2, 1, 2, 8), (2, 5, 2, 8), (2, 5, 2, 8)], causal=True),
     "cross_entropy": loss_case((3, 5, 65), dict(batch=(0, 0, 0), sequence=(1, 1, 1), model=(2, None, None))),
     "cross_entropy_flat": loss_case((41, 1031), dict(batch=(0, 0, 0), model=(1, None, None))),

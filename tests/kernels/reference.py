@@ -17,6 +17,19 @@ def gelu(x):
     return x * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2))) / 2
 
 
+def tanh_gelu(x):
+    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def rotary(x, positions, base):
+    first, second = np.split(x, 2, axis=-1)
+    half = first.shape[-1]
+    turned = (first + 1j * second) * np.exp(
+        1j * positions[..., None, None] * base ** (-np.arange(half) / half)
+    )
+    return np.concatenate([turned.real, turned.imag], -1)
+
+
 def softmax(x):
     e = np.exp(x - x.max(-1, keepdims=True))
     return e / e.sum(-1, keepdims=True)
@@ -47,10 +60,11 @@ def dropout_factors(shape, p, first_sample, rows, stream):
     return (mix(mix(counter, b), counter) >= round(p * word)).reshape(shape) / (1 - p)
 
 
-def attention(q, k=None, v=None, mask=None, causal=False, scale=None, dropout=None):
+def attention(q, k=None, v=None, bias=0, mask=None, causal=False, scale=None, dropout=None):
     if k is None:
         q, k, v = np.split(q, 3, axis=-1)
-    scores = np.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[-1] ** -0.5)
+    k, v = (np.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    scores = np.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[-1] ** -0.5) + bias
     if mask is not None:
         scores = np.where(mask != 0, scores, -10000)
     if causal:

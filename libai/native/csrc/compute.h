@@ -4,6 +4,7 @@
 // A pointer marked "optional" may be null.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -20,11 +21,46 @@ struct Shard {
 
 // threads.cpp
 
-using Sgemm = void(int order, int trans_a, int trans_b, int m, int n, int k, float alpha, const float* a,
-                   int lda, const float* b, int ldb, float beta, float* c, int ldc);
-void Configure(int threads, Sgemm* serial_sgemm);
-Sgemm ThreadedSgemm;
+void UseThreads(int threads);
 int Nap();
+
+// memory.cpp
+
+void* Allocate(size_t alignment, size_t bytes);  // as aligned_alloc
+float* Scratch(Index floats);                    // the calling thread's own, until it asks again
+void CopyRows(Index rows, Index n, const float* x, Index x_stride, float* y, Index y_stride);
+void Clear(Index n, float* y);
+void Permute(const Dims& dims, const std::vector<int32_t>& order, const float* x, float* y);
+
+// products.cpp
+
+constexpr int kRowMajor = 101, kPlain = 111, kTransposed = 112;  // CBLAS's codes
+template<typename Input>
+using Gemm = void(int order, int trans_a, int trans_b, int m, int n, int k, float alpha, const Input* a, int lda,
+                  const Input* b, int ldb, float beta, float* c, int ldc);
+using Sgemm = Gemm<float>;
+using Bfloat16Gemm = Gemm<uint16_t>;
+void UseBlas(Sgemm* serial_sgemm);
+void UseBfloat16(Bfloat16Gemm* optional_serial_gemm);
+int64_t OperationsSoFar();  // floating-point operations in products
+
+struct Matrix {
+  const float* data;
+  Index stride;
+  int layout = kPlain;
+  Matrix T() const { return {data, stride, kTransposed}; }
+};
+// c = alpha a b + beta c, where c is m x n and k is summed over.
+struct Product {
+  Index m, n, k;
+  float alpha;
+  Matrix a, b;
+  float beta;
+  float* c;
+  Index stride;
+};
+void Multiply(const Product& p);           // on the calling thread, in float32
+void MultiplyOnThreads(const Product& p);  // in bfloat16 if that is in use
 
 // elementwise.cpp
 
@@ -33,6 +69,10 @@ void Scale(Index n, float factor, const float* x, float* y);
 void BiasAdd(Index outer, Index n, Index inner, const float* x, const float* bias, float* y);
 void Gelu(Index rows, Index n, const float* x, const float* optional_bias, float* y);
 void GeluGrad(Index rows, Index n, const float* x, const float* optional_bias, const float* dy, float* dx);
+void TanhGelu(Index n, const float* x, float* y);
+void TanhGeluGrad(Index n, const float* x, const float* dy, float* dx);
+void SwiGlu(Index n, const float* gate, const float* up, float* y);
+void SwiGluGrad(Index n, const float* gate, const float* up, const float* dy, float* dgate, float* dup);
 
 struct Update {
   float rate, gradient_scale, l1, l2, decay;
@@ -47,15 +87,17 @@ void Adam(Index n, Update update, Moments moments, const float* gradient, float*
 // reduce.cpp
 
 void Sum(const Dims& dims, const std::vector<bool>& reduced, const float* x, float* y);
+void SumRows(Index rows, Index n, Index stride, const float* x, float* y);
 double SumOfPowers(Index n, float power, const float* x);  // of the absolute values
 
 // rows.cpp
 
+// Without a place for the means, rows are not centred: that is the RMS norm.
 void LayerNorm(Index rows, Index n, float epsilon, const float* x, const float* optional_weight,
-               const float* optional_bias, float* y, float* mean, float* inverse_std);
+               const float* optional_bias, float* y, float* optional_mean, float* inverse_std);
 struct NormInput {
   Index rows, n;
-  const float *x, *mean, *inverse_std, *dy;
+  const float *x, *optional_mean, *inverse_std, *dy;
 };
 void LayerNormGrad(NormInput in, const float* optional_weight, const float* optional_addend, float* dx);
 void LayerNormParamGrad(NormInput in, float* optional_dweight, float* optional_dbias);
@@ -76,6 +118,30 @@ void CrossEntropy(Index rows, Index slots, Index classes, const LogitSummary* su
 void CrossEntropyGrad(Index rows, const Shard& shard, const float* logits, const Index* labels,
                       const Normaliser* normalisers, const float* dloss, float* dlogits);
 
+// head.cpp
+
+struct Head {
+  Index rows, width, classes;
+  const float *x, *weight, *optional_bias;
+  const Index* labels;
+};
+struct HeadGradients {
+  float *dx, *dweight, *optional_dbias;  // all null where none are wanted
+};
+// Each token's loss, and the gradients of their sum, which `optional_dloss` weights.
+void HeadLoss(const Head& h, const float* optional_dloss, float* optional_loss, HeadGradients gradients);
+void HeadLossGrad(const Head& h, const float* dloss, HeadGradients of_sum, HeadGradients gradients);
+
+// rotary.cpp
+
+struct Rotation {
+  Index batch, length, heads, width;
+  const Index* optional_positions;
+  bool shared_positions;  // one row of them serves every sample
+  double base, direction;
+};
+void Rotate(const Rotation& r, const float* x, float* y);
+
 // dropout.cpp
 
 struct DropoutKey {
@@ -84,22 +150,27 @@ struct DropoutKey {
 };
 // The factors (0 or gain) of columns [first, first + n) of one line, in a tensor of `lines` lines in all.
 void DrawFactors(const DropoutKey& key, Index lines, Index line, Index first, Index n, float* factors);
-void Dropout(const DropoutKey& key, const Shard& shard, const float* x, float* y);
+// y = residual + dropout(x + bias). A key with a threshold of 0 drops nothing.
+void Dropout(const DropoutKey& key, const Shard& shard, const float* x, const float* optional_bias,
+             const float* optional_residual, float* y);
 
 // attention.cpp
 
 struct Attention {
   Shard shard;  // of the query: [batch, queries, heads, ...]
-  Index keys, width;
+  Index keys, groups, width;  // `groups` heads of keys and values
   Index pitch;  // floats from one head to the next: width, or 3 * width when packed
-  const float *q, *k, *v;
+  const float *q, *k, *v, *optional_bias;
   const bool* optional_mask;
   Index mask_batch_stride, mask_query_stride;
   bool causal;
   float scale;
   const DropoutKey* optional_dropout;
 };
+struct AttentionGradients {
+  float *dq, *dk, *dv, *optional_dbias;
+};
 void Attend(const Attention& a, float* out);
-void AttendGrad(const Attention& a, const float* dout, float* dq, float* dk, float* dv);
+void AttendGrad(const Attention& a, const float* dout, AttentionGradients gradients);
 
 }  // namespace libai

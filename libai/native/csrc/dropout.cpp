@@ -49,7 +49,8 @@ void DrawFactors(const DropoutKey& key, Index lines, Index line, Index first, In
   AlongFactors(key, lines, line, first, n, [=](auto i, Floats drawn) { i.Store(factors, drawn); });
 }
 
-void Dropout(const DropoutKey& key, const Shard& shard, const float* x, float* y) {
+void Dropout(const DropoutKey& key, const Shard& shard, const float* x, const float* bias,
+             const float* residual, float* y) {
   const int last = shard.size.size() - 1;
   const Index n = shard.size[last];
   Index lines = 1, own_lines = 1;
@@ -58,14 +59,18 @@ void Dropout(const DropoutKey& key, const Shard& shard, const float* x, float* y
     own_lines *= shard.size[axis];
   }
   ForRows(own_lines, n, [&](Index row) {
+    const auto apply = [=, at = row * n](auto i, Floats factors) {
+      const Floats v = (bias ? i.Load(x + at) + i.Load(bias) : i.Load(x + at)) * factors;
+      i.Store(y + at, residual ? v + i.Load(residual + at) : v);
+    };
+    if (key.threshold == 0) return Along(0, n, [=](auto i) { apply(i, Splat(1)); });
     Index line = 0, stride = 1, rest = row;
     for (int axis = last - 1; axis >= 0; --axis) {
       line += (shard.begin[axis] + rest % shard.size[axis]) * stride;
       rest /= shard.size[axis];
       stride *= shard.whole[axis];
     }
-    AlongFactors(key, lines, line, shard.begin[last], n,
-                 [in = x + row * n, out = y + row * n](auto i, Floats f) { i.Store(out, i.Load(in) * f); });
+    AlongFactors(key, lines, line, shard.begin[last], n, apply);
   });
 }
 

@@ -24,6 +24,14 @@ LIBAI_INLINE Normal NormalAt(Floats x) {
   return {density, x < 0 ? tail : 1 - tail};
 }
 
+LIBAI_INLINE Floats Sigmoid(Floats x) {
+  const Floats e = Exp(-Max(x, -x));
+  return (x < 0 ? e : Splat(1)) / (1 + e);
+}
+
+// GELU by tanh is x * Sigmoid(kTanhLinear * x + kTanhCubic * x^3).
+constexpr float kTanhLinear = 1.59576912f, kTanhCubic = 0.0713548163f;
+
 // Calls `body(step, offset, x + bias)`, where `offset` is to be added to any other array's address.
 template<typename Body>
 void ForBiased(Index rows, Index n, const float* x, const float* bias, Body body) {
@@ -74,6 +82,32 @@ void GeluGrad(Index rows, Index n, const float* x, const float* bias, const floa
   ForBiased(rows, n, x, bias, [=](auto i, Index offset, Floats v) {
     const Normal normal = NormalAt(v);
     i.Store(dx + offset, i.Load(dy + offset) * (normal.cumulative + v * normal.density));
+  });
+}
+
+void TanhGelu(Index n, const float* x, float* y) {
+  ForElements(n, [=](auto i) {
+    const Floats v = i.Load(x);
+    i.Store(y, v * Sigmoid(v * (v * v * kTanhCubic + kTanhLinear)));
+  });
+}
+
+void TanhGeluGrad(Index n, const float* x, const float* dy, float* dx) {
+  ForElements(n, [=](auto i) {
+    const Floats v = i.Load(x), s = Sigmoid(v * (v * v * kTanhCubic + kTanhLinear)), bell = s * (1 - s) * v;
+    i.Store(dx, i.Load(dy) * (s + bell * kTanhLinear + bell * v * v * (3 * kTanhCubic)));
+  });
+}
+
+void SwiGlu(Index n, const float* gate, const float* up, float* y) {
+  ForElements(n, [=](auto i) { i.Store(y, i.Load(gate) * Sigmoid(i.Load(gate)) * i.Load(up)); });
+}
+
+void SwiGluGrad(Index n, const float* gate, const float* up, const float* dy, float* dgate, float* dup) {
+  ForElements(n, [=](auto i) {
+    const Floats g = i.Load(gate), s = Sigmoid(g), d = i.Load(dy) * s;
+    i.Store(dgate, d * (1 + g * (1 - s)) * i.Load(up));
+    i.Store(dup, d * g);
   });
 }
 

@@ -1,8 +1,12 @@
 // The functions that libai/native/plugin.py calls through ctypes.
 //
 // This is the only source that includes OneFlow's headers, which take most of the compile time.
-#include "new_ops.h"
+#include "attention_ops.h"
+#include "elementwise_ops.h"
+#include "graph_memory.h"
+#include "loss_ops.h"
 #include "oneflow/core/framework/tensor_tuple.h"
+#include "op_times.h"
 #include "stock_ops.h"
 
 // Python.h is often not installed, so the little that is used of its stable ABI is declared here.
@@ -52,6 +56,8 @@ namespace {
 
 using of::one::TensorTuple;
 
+OpTimes op_times;
+
 // A tensor's pointer is the third word of its Python object, after the reference count and the type.
 TensorTuple TensorsIn(PyObject* tuple) {
   TensorTuple tensors(PyTuple_Size(tuple));
@@ -97,34 +103,50 @@ extern "C" {
 bool libai_op_has_run() { return of::Singleton<of::StreamMgr>::Get()->UniqueStreamSize() > 0; }
 
 void libai_register(int threads, Sgemm* serial_sgemm) {
-  Configure(threads, serial_sgemm);
+  UseThreads(threads);
+  UseBlas(serial_sgemm);
   RegisterLayerNorm();
   RegisterActivations();
   RegisterArithmetic();
+  RegisterCopies();
   RegisterSums();
   RegisterOptimizers();
   RegisterDropout();
+  RegisterRmsNorm();
+  RegisterSwiGlu();
   RegisterStore();
   RegisterAttention();
+  RegisterRotary();
   RegisterCrossEntropy();
+  RegisterHead();
 }
+
+void libai_use_bfloat16(Bfloat16Gemm* optional_gemm) { UseBfloat16(optional_gemm); }
+
+int64_t libai_operations() { return OperationsSoFar(); }
+
+const char* libai_take_op_times() { return op_times.Take(); }
 
 // Runs a built op on a tuple of tensors, for which OneFlow's Python API has no general function.
 PyObject* libai_run(PyObject* op, PyObject* inputs, int output_count) {
   return ToPython([=] { return Run(*OpIn(op), TensorsIn(inputs), output_count); });
 }
 
-// Tells autograd that the gradients of `inputs` are `gradient_op(gradient of output, *kept)`.
+// Tells autograd that the gradients of `inputs` are `gradient_op(gradient of output, *kept)`, after the first
+// `passed` of them, which get the output's gradient as it is.
 // autograd.Function could do it, but it leaks a little on every call and takes several times as long.
-PyObject* libai_set_gradient(PyObject* gradient_op, PyObject* output, PyObject* inputs, PyObject* kept) {
+PyObject* libai_set_gradient(PyObject* gradient_op, PyObject* output, PyObject* inputs, PyObject* kept,
+                             int passed) {
   const auto forward = [=](const auto& state, const TensorTuple&) {
     for (const auto& tensor : TensorsIn(kept)) state->SaveTensorForBackward(tensor);
     return std::make_shared<TensorTuple>(TensorsIn(output));
   };
-  const auto backward = [op = OpIn(gradient_op), count = PyTuple_Size(inputs)](const auto& state,
-                                                                               TensorTuple arguments) {
+  const auto backward = [op = OpIn(gradient_op), count = PyTuple_Size(inputs) - passed, passed](
+                            const auto& state, TensorTuple arguments) {
     for (const auto& tensor : state->saved_tensors) arguments.push_back(tensor);
-    return Run(*op, arguments, count);
+    const auto gradients = count ? Run(*op, arguments, count) : std::make_shared<TensorTuple>();
+    gradients->insert(gradients->begin(), passed, arguments[0]);
+    return gradients;
   };
   return ToPython([&] {
     return of::one::AutogradFunctionBase::Apply("libai_kernel", forward, backward, TensorsIn(inputs))
@@ -136,7 +158,26 @@ PyObject* libai_set_gradient(PyObject* gradient_op, PyObject* output, PyObject* 
 
 void libai_sgemm(int order, int trans_a, int trans_b, int m, int n, int k, float alpha, const float* a,
                  int lda, const float* b, int ldb, float beta, float* c, int ldc) {
-  ThreadedSgemm(order, trans_a, trans_b, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+  const Matrix left{a, lda, trans_a}, right{b, ldb, trans_b};
+  if (order == kRowMajor) return MultiplyOnThreads({m, n, k, alpha, left, right, beta, c, ldc});
+  MultiplyOnThreads({n, m, k, alpha, right, left, beta, c, ldc});
+}
+
+void* libai_allocate(size_t alignment, size_t bytes) { return Allocate(alignment, bytes); }
+
+void libai_share_graph_memory(of::Plan* plan) { ShareGraphMemory(plan); }
+
+void RunEagerKernel(const EagerKernel*, void*, void*, void*, void*, void*) asm(
+    "_ZNK7oneflow3one16StatefulOpKernel7ComputeEPNS_5eager11CallContextEPNS_2ep6StreamEPKNS_7user_op8OpKernelE"
+    "PNS8_13OpKernelStateEPKNS8_13OpKernelCacheE");
+void RunGraphKernel(const GraphKernel*, void*) asm("_ZNK7oneflow6Kernel6LaunchEPNS_13KernelContextE");
+
+void libai_time_eager_op(const EagerKernel* self, void* call, void* stream, void* kernel, void* state, void* cache) {
+  op_times.Measure(*self->op, [=] { RunEagerKernel(self, call, stream, kernel, state, cache); });
+}
+
+void libai_time_graph_op(const GraphKernel* self, void* context) {
+  op_times.Measure(self->conf.op_attribute().op_conf(), [=] { RunGraphKernel(self, context); });
 }
 
 int libai_nap() { return Nap(); }

@@ -30,6 +30,21 @@ double ThreadedSum(Index n, const float* x, Term term) {
   return std::accumulate(parts.begin(), parts.end(), 0.0);
 }
 
+// [outer, n, inner] to [outer, inner], where the rows of x lie `stride` apart.
+void SumStrips(Index outer, Index n, Index inner, Index stride, const float* x, float* y) {
+  constexpr Index kStrip = 256;
+  const Index strips = (inner + kStrip - 1) / kStrip;
+  ForRows(outer * strips, n * std::min(inner, kStrip), [=](Index task) {
+    const Index o = task / strips, first = task % strips * kStrip, width = std::min(kStrip, inner - first);
+    double totals[kStrip];
+    std::fill_n(totals, width, 0.0);
+    for (Index row = o * n; row < (o + 1) * n; ++row) {
+      for (Index j = 0; j < width; ++j) totals[j] += x[row * stride + first + j];
+    }
+    std::copy_n(totals, width, y + o * inner + first);
+  });
+}
+
 // [outer, n, inner] to [outer, inner].
 void SumMiddle(Index outer, Index n, Index inner, const float* x, float* y) {
   const auto itself = [](double v) { return v; };
@@ -38,17 +53,7 @@ void SumMiddle(Index outer, Index n, Index inner, const float* x, float* y) {
   } else if (inner == 1) {
     ForRows(outer, n, [=](Index row) { y[row] = SerialSum(row * n, (row + 1) * n, x, itself); });
   } else {
-    constexpr Index kStrip = 256;
-    const Index strips = (inner + kStrip - 1) / kStrip;
-    ForRows(outer * strips, n * std::min(inner, kStrip), [=](Index task) {
-      const Index o = task / strips, first = task % strips * kStrip, width = std::min(kStrip, inner - first);
-      double totals[kStrip];
-      std::fill_n(totals, width, 0.0);
-      for (Index row = o * n; row < (o + 1) * n; ++row) {
-        for (Index j = 0; j < width; ++j) totals[j] += x[row * inner + first + j];
-      }
-      std::copy_n(totals, width, y + o * inner + first);
-    });
+    SumStrips(outer, n, inner, inner, x, y);
   }
 }
 
@@ -71,6 +76,8 @@ void Sum(const Dims& dims, const std::vector<bool>& reduced, const float* x, flo
   left_reduced.push_back(false);
   Sum(left, left_reduced, partial.data(), y);
 }
+
+void SumRows(Index rows, Index n, Index stride, const float* x, float* y) { SumStrips(1, rows, n, stride, x, y); }
 
 double SumOfPowers(Index n, float power, const float* x) {
   if (power == 2) return ThreadedSum(n, x, [](double v) { return v * v; });

@@ -1,6 +1,8 @@
 // How a function of ours becomes one of OneFlow's CPU kernels.
 #pragma once
 
+#include <map>
+
 #include "compute.h"
 #include "oneflow/core/framework/framework.h"
 

@@ -8,10 +8,10 @@ void LayerNorm(Index rows, Index n, float epsilon, const float* x, const float* 
                float* y, float* means, float* inverse_stds) {
   ForRows(rows, n, [=](Index row) {
     const float* in = x + row * n;
-    const float mean = SumAlong(n, [=](auto i) { return i.Load(in); }) / n;
+    const float mean = means ? SumAlong(n, [=](auto i) { return i.Load(in); }) / n : 0;
     const float variance = SumAlong(n, [=](auto i) { return (i.Load(in) - mean) * (i.Load(in) - mean); }) / n;
     const float inverse_std = 1 / std::sqrt(variance + epsilon);
-    means[row] = mean;
+    if (means) means[row] = mean;
     inverse_stds[row] = inverse_std;
     Along(0, n, [=](auto i) {
       Floats v = (i.Load(in) - mean) * inverse_std;
@@ -26,10 +26,10 @@ void LayerNormGrad(NormInput in, const float* weight, const float* addend, float
   const Index n = in.n;
   ForRows(in.rows, n, [=](Index row) {
     const float *x = in.x + row * n, *dy = in.dy + row * n;
-    const float mean = in.mean[row], inverse_std = in.inverse_std[row];
+    const float mean = in.optional_mean ? in.optional_mean[row] : 0, inverse_std = in.inverse_std[row];
     const auto normal = [=](auto i) { return (i.Load(x) - mean) * inverse_std; };
     const auto dnormal = [=](auto i) { return weight ? i.Load(dy) * i.Load(weight) : i.Load(dy); };
-    const float shift = SumAlong(n, dnormal) / n;
+    const float shift = in.optional_mean ? SumAlong(n, dnormal) / n : 0;
     const float slope = SumAlong(n, [=](auto i) { return dnormal(i) * normal(i); }) / n;
     Along(0, n, [=](auto i) {
       const Floats v = (dnormal(i) - shift - normal(i) * slope) * inverse_std;
@@ -44,7 +44,7 @@ void LayerNormParamGrad(NormInput in, float* dweight, float* dbias) {
     double weight_totals[kStrip] = {}, bias_totals[kStrip] = {};
     for (Index row = 0; row < in.rows; ++row) {
       const float *x = in.x + row * in.n + first, *dy = in.dy + row * in.n + first;
-      const float mean = in.mean[row], inverse_std = in.inverse_std[row];
+      const float mean = in.optional_mean ? in.optional_mean[row] : 0, inverse_std = in.inverse_std[row];
       for (Index j = 0; j < end - first; ++j) {
         weight_totals[j] += dy[j] * (x[j] - mean) * inverse_std;
         bias_totals[j] += dy[j];

@@ -50,6 +50,15 @@ struct Tail {
 #if defined(__AVX512F__)
   LIBAI_INLINE Floats Load(const float* p) const { return _mm512_maskz_loadu_ps((1u << count) - 1, p + at); }
   LIBAI_INLINE void Store(float* p, Floats v) const { _mm512_mask_storeu_ps(p + at, (1u << count) - 1, v); }
+#elif defined(__AVX2__)
+  LIBAI_INLINE Floats Load(const float* p) const { return _mm256_maskload_ps(p + at, __m256i(LaneNumbers() < count)); }
+  // Lane by lane, since AMD's masked store is slower.
+  LIBAI_INLINE void Store(float* p, Floats v) const {
+#pragma GCC unroll 8
+    for (uint32_t i = 0; i < kLanes - 1; ++i) {
+      if (i < count) p[at + i] = v[i];
+    }
+  }
 #else
   LIBAI_INLINE Floats Load(const float* p) const {
     Floats v{};
@@ -95,11 +104,19 @@ LIBAI_INLINE float Fold(Floats v, Combine combine) {
   return v[0];
 }
 
+LIBAI_INLINE float Total(Floats v) {
+  return Fold(v, [](Floats a, Floats b) { return a + b; });
+}
+
+LIBAI_INLINE void AddTo(Index n, const float* x, float* y) {
+  Along(0, n, [=](auto i) { i.Store(y, i.Load(y) + i.Load(x)); });
+}
+
 template<typename Term>
 LIBAI_INLINE float SumAlong(Index n, Term term) {
   Floats total{};
   Along(0, n, [&](auto i) { total += i.Pad(term(i), 0); });
-  return Fold(total, [](Floats a, Floats b) { return a + b; });
+  return Total(total);
 }
 
 // Skips NaN, which the exponentials that follow will bring out.

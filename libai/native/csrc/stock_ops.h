@@ -45,6 +45,10 @@ inline void RegisterActivations() {
   Register({"gelu_grad", "x", [](const Call& c) {
     GeluGrad(1, c.Count("x"), c.Data("x"), nullptr, c.Data("dy"), c.Data("dx"));
   }});
+  Register({"fast_gelu", "in", [](const Call& c) { TanhGelu(c.Count("in"), c.Data("in"), c.Data("out")); }});
+  Register({"fast_gelu_grad", "x", [](const Call& c) {
+    TanhGeluGrad(c.Count("x"), c.Data("x"), c.Data("dy"), c.Data("dx"));
+  }});
   Register({"fused_bias_add_gelu", "a", [](const Call& c) {
     float* out = c.Data("out");
     if (BiasIsOnLastAxis(c)) return Gelu(c.Rows("a"), c.Columns("a"), c.Data("a"), c.Data("b"), out);
@@ -75,6 +79,36 @@ inline void RegisterArithmetic() {
   Register({"scalar_mul_by_tensor", "x", [](const Call& c) {
     Scale(c.Count("x"), *c.Data("scalar"), c.Data("x"), c.Data("y"));
   }, false, "y"});
+}
+
+// Calls `copy(rows, n, part, place in the whole, its stride)` for each part of a tensor cut along "axis".
+template<typename Copy>
+void ForParts(const Call& c, const char* whole, const char* parts, size_t count, Copy copy) {
+  const Index axis = c.Attr<int64_t>("axis"), rows = c.Shape(whole).Count(0, axis);
+  float* place = c.Data(whole);
+  for (size_t t = 0; rows && t < count; ++t) {
+    const Index n = c.Count(parts, t) / rows;
+    copy(rows, n, c.Data(parts, t), place, c.Count(whole) / rows);
+    place += n;
+  }
+}
+
+inline void RegisterCopies() {
+  Register({"concat", "out", [](const Call& c) {
+    ForParts(c, "out", "in", c.context->inputs().size(), [](Index rows, Index n, float* part, float* place, Index stride) {
+      CopyRows(rows, n, part, n, place, stride);
+    });
+  }});
+  Register({"split_like", "in", [](const Call& c) {
+    ForParts(c, "in", "out", c.context->outputs().size(), [](Index rows, Index n, float* part, float* place, Index stride) {
+      CopyRows(rows, n, place, stride, part, n);
+    });
+  }});
+  Register({"transpose", "input", [](const Call& c) {
+    const of::ShapeView shape = c.Shape("input");
+    Permute(Dims(shape.ptr(), shape.ptr() + shape.NumAxes()), c.Attr<std::vector<int32_t>>("perm"), c.Data("input"),
+            c.Data("output"));
+  }});
 }
 
 inline void SumOverAxes(const Call& c, const char* in, const char* out) {

@@ -10,8 +10,6 @@
 namespace libai {
 
 extern int thread_count;
-extern Sgemm* serial_sgemm;
-constexpr int kRowMajor = 101, kPlain = 111, kTransposed = 112;  // CBLAS's codes
 
 // Subnormal numbers, such as the decayed moments of an unused embedding, are a hundred times slower.
 class FlushSubnormals {

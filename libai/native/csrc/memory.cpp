@@ -1,0 +1,53 @@
+#include <sys/mman.h>
+
+#include <cstdlib>
+
+#include "threads.h"
+
+namespace libai {
+
+// Huge pages take a fraction of the time to fault in, and a product walks through fewer of them.
+void* Allocate(size_t alignment, size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  const bool large = bytes >= kHugePage;
+  void* block = nullptr;
+  if (posix_memalign(&block, std::max(alignment, large ? kHugePage : sizeof(void*)), bytes)) return nullptr;
+  if (large) madvise(block, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return block;
+}
+
+float* Scratch(Index floats) {
+  constexpr Index kAlignment = 64, kSpare = kAlignment / sizeof(float);
+  thread_local std::vector<float> buffer;
+  if (Index(buffer.size()) < floats + kSpare) buffer.resize(floats + kSpare);
+  return buffer.data() + -reinterpret_cast<uintptr_t>(buffer.data()) % kAlignment / sizeof(float);
+}
+
+void CopyRows(Index rows, Index n, const float* x, Index x_stride, float* y, Index y_stride) {
+  if (rows == 1) {
+    return ForBlocks(n, kBlockElements, [=](Index begin, Index end) { std::copy(x + begin, x + end, y + begin); });
+  }
+  ForRows(rows, n, [=](Index row) { std::copy_n(x + row * x_stride, n, y + row * y_stride); });
+}
+
+void Clear(Index n, float* y) {
+  ForBlocks(n, kBlockElements, [=](Index begin, Index end) { std::fill(y + begin, y + end, 0.f); });
+}
+
+void Permute(const Dims& dims, const std::vector<int32_t>& order, const float* x, float* y) {
+  Dims strides(dims.size());
+  Index count = 1;
+  for (int axis = dims.size() - 1; axis >= 0; count *= dims[axis--]) strides[axis] = count;
+  if (count == 0) return;
+  const int last = int(order.size()) - 1;
+  const Index n = last < 0 ? 1 : dims[order[last]], step = last < 0 ? 1 : strides[order[last]];
+  ForRows(count / n, n, [&](Index row) {
+    const float* in = x;
+    for (Index axis = last - 1, rest = row; axis >= 0; rest /= dims[order[axis--]]) {
+      in += rest % dims[order[axis]] * strides[order[axis]];
+    }
+    for (Index j = 0; j < n; ++j) y[row * n + j] = in[j * step];
+  });
+}
+
+}  // namespace libai
