@@ -1,25 +1,83 @@
 """Run our trainer or a PyTorch peer on chosen cores, and print tables."""
 
+import contextlib
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import IO
+
+from benchmarks.turns import pipes
 
 HERE = Path(__file__).resolve().parent
 
 
-def run(command: Sequence[object], cores: int | None = None) -> str:
+def _start(
+    command: Sequence[object], cores: int | None, output: IO, env: dict | None = None
+) -> subprocess.Popen:
     # These two pin an old OpenBLAS kernel on some machines, and would slow either side.
-    env = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    own = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    own.update(env or {}, PYTHONPATH=str(HERE.parent))
     allowed = sorted(os.sched_getaffinity(0))[:cores]
     pinned = ["taskset", "-c", ",".join(map(str, allowed)), *map(str, command)]
-    done = subprocess.run(pinned, env=env, cwd=HERE.parent, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(pinned)} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
+    return subprocess.Popen(pinned, env=own, cwd=HERE.parent, stdout=output)
+
+
+def _finish(process: subprocess.Popen, output: IO) -> str:
+    process.wait()
+    output.seek(0)
+    if process.returncode:
+        sys.exit(f"{process.args} failed:\n{output.read()}")
+    return output.read()
+
+
+def run(command: Sequence[object], cores: int | None = None) -> str:
+    with tempfile.TemporaryFile("w+") as output:
+        return _finish(_start(command, cores, output), output)
+
+
+class Stepper(contextlib.ExitStack):
+    """The other end of each rank's `Turns`. `command(folder)` starts the ranks."""
+
+    def __init__(
+        self, command: Callable[[str], Sequence[object]], cores: int, ranks: int, env: dict | None = None
+    ) -> None:
+        super().__init__()
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        self._output = self.enter_context(open(f"{folder}/output", "w+"))  # noqa: SIM115
+        self._ends = []
+        for paths in (pipes(folder, rank) for rank in range(ranks)):
+            for path in paths:
+                os.mkfifo(path)
+            # Opened for both directions, so that opening does not wait for a rank that may never come.
+            self._ends.append([self.enter_context(open(path, "r+b", buffering=0)) for path in paths])  # noqa: SIM115
+        self._process = _start(command(folder), cores, self._output, env)
+        self.callback(self._end)
+        self._read()
+
+    def turn(self, word: str) -> dict[str, float]:
+        """The slowest rank's seconds, and the fullest one's memory."""
+        for turns, _ in self._ends:
+            turns.write(f"{word}\n".encode())
+        return self._read()
+
+    def _read(self) -> dict[str, float]:
+        readings = []
+        for _, pipe in self._ends:
+            while not select.select([pipe], [], [], 1)[0]:
+                if self._process.poll() is not None:
+                    sys.exit(f"{self._process.args} ended early:\n{_finish(self._process, self._output)}")
+            readings.append(json.loads(pipe.readline()))
+        return {key: max(reading[key] for reading in readings) for key in readings[0]}
+
+    def _end(self) -> None:
+        for turns, _ in self._ends:
+            turns.write(b"\n")
+        self._process.wait()
 
 
 def sizes(layers: int, width: int, heads: int, length: int, vocabulary: int) -> str:

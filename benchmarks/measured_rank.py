@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.turns import resident_mib
 from libai.config import LazyConfig, default_argument_parser
 from libai.data import DistTensorData, Instance
 from libai.engine import DefaultTrainer, default_setup, hooks
@@ -28,13 +29,6 @@ class RandomTokens(flow.utils.data.Dataset):
         return Instance(input_ids=DistTensorData(ids), labels=DistTensorData(labels, placement_idx=-1))
 
 
-def resident_mib(field: str) -> float:
-    """VmRSS is the memory that is resident now, and VmHWM the most that ever was."""
-    shards.wait_for_ops()
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-
 class Unsaved(DefaultTrainer):
     """The final checkpoint is no part of a step, and would only make the benchmark wait."""
 
@@ -48,6 +42,7 @@ def main() -> None:
     default_setup(cfg, args)
     empty = resident_mib("VmRSS")
     trainer = Unsaved(cfg)
+    shards.wait_for_ops()
     built, starts = resident_mib("VmHWM"), []
 
     def read_clocks(_: object) -> None:

@@ -3,22 +3,28 @@
 torch_pipeline.py SCHEDULE MICRO_BATCHES STEPS BATCH LAYERS WIDTH HEADS LENGTH VOCABULARY
 """
 
+import json
 import os
 import sys
 import tempfile
+import time
 
 import torch
 from torch import distributed, nn
 from torch.distributed import pipelining
-from torch_gpt import loss_of, parts, timed
+
+from benchmarks.peers.torch_models import Block, Embeddings, loss_of
+from benchmarks.workloads import Workload
 
 
-def rank_main(rank, rendezvous, name, micro_batches, steps, batch, *sizes):
+def rank_main(rank, rendezvous, name, micro_batches, steps, batch, layers, width, heads, length, vocabulary):
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
-    embeddings, blocks, head = parts(*sizes)
+    w = Workload("gpt", batch, length, layers, width, heads, 4 * width, vocabulary)
+    embeddings, blocks = Embeddings(w), [Block(w) for _ in range(layers)]
+    head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False))
     count, own = (4, [rank, 3 - rank]) if name == "dualpipev" else (2, [rank])
     each = len(blocks) // count
     modules = [
@@ -37,8 +43,10 @@ def rank_main(rank, rendezvous, name, micro_batches, steps, batch, *sizes):
     parameters = [p for module in modules for p in module.parameters()]
     optimizer = torch.optim.AdamW(parameters, lr=1e-4, fused=True)
 
-    def step():
-        tokens = torch.randint(sizes[-1], (batch, sizes[-2] + 1))
+    seconds = []
+    for _ in range(steps):
+        start = time.perf_counter()
+        tokens = torch.randint(vocabulary, (batch, length + 1))
         schedule.step(
             *[tokens[:, :-1].contiguous()] * (0 in own), target=tokens[:, 1:] if count - 1 in own else None
         )
@@ -47,10 +55,10 @@ def rank_main(rank, rendezvous, name, micro_batches, steps, batch, *sizes):
         nn.utils.clip_grads_with_norm_(parameters, 1.0, squares.sqrt())
         optimizer.step()
         optimizer.zero_grad()
+        seconds.append(time.perf_counter() - start)
 
-    seconds = timed(steps, step)
     if rank == 0:
-        print(seconds)
+        print(json.dumps(seconds))
     distributed.destroy_process_group()
 
 

@@ -1,0 +1,50 @@
+"""PyTorch's side of train_speed.py: torch_steps.py WORKLOAD FOLDER RANKS. A turn says "eager" or "compiled"."""
+
+import itertools
+import os
+import sys
+
+import torch
+from torch import distributed, nn
+
+from benchmarks.peers.torch_models import MODELS
+from benchmarks.turns import Turns
+from benchmarks.workloads import WORKLOADS
+
+
+def rank_main(rank, name, folder, ranks):
+    if ranks > 1:
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=ranks)
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    workload = WORKLOADS[name]
+    samples = {key: torch.from_numpy(values) for key, values in workload.samples().items()}
+    turns, model = Turns(folder, rank), MODELS[workload.family](workload)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    run = model if ranks == 1 else nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    for part in (
+        *model.blocks,
+        model.head,
+    ):  # block by block, which compiles many times faster than the whole
+        part.compile(dynamic=False)
+
+    for step in itertools.count():
+        if not (mode := turns.next()):
+            break
+        rows = (torch.arange(workload.batch) + (step * ranks + rank) * workload.batch) % len(
+            samples["labels"]
+        )
+        with torch.compiler.set_stance("default" if mode == "compiled" else "force_eager"):
+            run(**{key: values[rows] for key, values in samples.items()}).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+if __name__ == "__main__":
+    arguments = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    if arguments[2] == 1:
+        rank_main(0, *arguments)
+    else:
+        torch.multiprocessing.spawn(rank_main, arguments, nprocs=arguments[2])
