@@ -59,6 +59,7 @@ train = dict(
         eval_mode="max",
         allow_initial_weights=False,
     ),
+    profile=dict(enabled=False, start_iter=3, iters=5),
     sample=dict(enabled=False, prompt="\n", tokens=200, temperature=0.8),
     wandb=dict(enabled=False, project="libai", entity=None, name=None),
     # These matter only on a GPU.

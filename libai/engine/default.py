@@ -18,7 +18,7 @@ from libai.engine.dry_run import try_one_update
 from libai.engine.hook_base import HookBase
 from libai.engine.model_checks import check_model, check_training_memory
 from libai.engine.plan import apply_plan, resolve_length, resolve_plan, schedule_config
-from libai.engine.run_hooks import PipelineTrace, ResourceMeter, SaveOnTerminate, TextSample
+from libai.engine.run_hooks import OpProfile, PipelineTrace, ResourceMeter, SaveOnTerminate, TextSample
 from libai.engine.startup import default_setup, is_dry_run, record_data
 from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase
 from libai.errors import DataError
@@ -97,7 +97,11 @@ class DefaultTrainer(TrainerBase):
             for block in recomputed_blocks(self.model) if cfg.train.activation_checkpoint.enabled else ():
                 recompute_eagerly(block)
             self._trainer = EagerTrainer(
-                self.model, self.train_loader, self.optimizer, plan.accumulation_steps
+                self.model,
+                self.train_loader,
+                self.optimizer,
+                plan.accumulation_steps,
+                amp=cfg.train.amp.enabled,
             )
         self._trainer.seed = cfg.train.seed
 
@@ -158,6 +162,8 @@ class DefaultTrainer(TrainerBase):
             hooks.LRScheduler(),
             hooks.ProgressBar(self.max_iter),
         ]
+        if train.profile.enabled:
+            built.append(OpProfile(train.profile.start_iter, train.profile.iters))
         if evaluates:
             built.append(
                 hooks.EvalHook(evaluation.eval_period, lambda: self.test(self.cfg, self.test_loader, model))

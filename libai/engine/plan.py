@@ -11,7 +11,9 @@ from libai.config.instantiate import resolve_target
 from libai.config.names import parameters
 from libai.errors import ConfigError
 from libai.hub.pretrained import recipe_in
+from libai.kernels import precision
 from libai.pipeline import build_schedule, stage_owners
+from libai.runtime import plugin
 from libai.utils import distributed as dist
 from libai.utils.mesh import Mesh, divisors, parallel_sizes, positive_int
 
@@ -74,13 +76,19 @@ def resolve_plan(cfg: Any) -> RunPlan:
             "In a graph the ZeRO stages coincide at their peak, since it holds whole weights and gradients while "
             "it runs. Set graph.enabled=False for the full saving."
         )
-    if use_graph and train.activation_checkpoint.enabled and mesh.device_type == "cpu":
+    keeps_buffers = mesh.device_type == "cpu" and (plugin is None or mesh.is_pipeline_model_parallel())
+    if use_graph and train.activation_checkpoint.enabled and keeps_buffers:
         notes.append(
-            "Recomputation saves no memory in a graph on a CPU, where OneFlow never reuses a buffer. "
-            "Set graph.enabled=False for the saving."
+            "Recomputation saves no memory in this graph: on a CPU, a graph reuses its buffers only with the "
+            "compiled kernels and without a pipeline. Set graph.enabled=False for the saving."
         )
-    if train.amp.enabled and not (use_graph and mesh.device_type == "cuda"):
-        notes.append("train.amp.enabled takes effect only in a graph on CUDA. This run is in float32.")
+    if train.amp.enabled:
+        reason = precision.obstacle(mesh.device_type)
+        notes.append(
+            f"train.amp.enabled is set, but this run is in float32: {reason}."
+            if reason
+            else "Training multiplies matrices in bfloat16, and sums and keeps weights in float32."
+        )
     return RunPlan(mesh, micro, steps, use_graph, tuple(notes))
 
 

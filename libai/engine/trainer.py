@@ -11,6 +11,7 @@ from libai.data import seek
 from libai.data.seeding import seed_generators
 from libai.engine.hook_base import HookBase
 from libai.errors import ConfigError, DataError, TrainingError
+from libai.kernels.precision import mixed_precision
 from libai.layers.micro_batch import count_rows
 from libai.models.contract import mean_over_ranks
 from libai.models.utils import GraphBase
@@ -152,13 +153,17 @@ def _count_tokens(batch: Batch) -> int:
 
 
 class EagerTrainer(_Updater):
-    def __init__(self, model: Any, data_loader: Any, optimizer: Any, grad_acc_steps: int = 1) -> None:
+    def __init__(
+        self, model: Any, data_loader: Any, optimizer: Any, grad_acc_steps: int = 1, *, amp: bool = False
+    ) -> None:
         super().__init__(data_loader, grad_acc_steps)
         self.model, self.optimizer, self.runner = model, optimizer, Runner(model)
+        self._amp = amp
         split_gradients_at_once(optimizer)
 
     def _update(self, batches: Sequence[Batch]) -> tuple[Mapping[str, Any], float]:
-        outputs = self.runner(batches, self.seed, self.consumed_rows)
+        with mixed_precision(self._amp, dist.get_dist_util().device_type):
+            outputs = self.runner(batches, self.seed, self.consumed_rows)
         return outputs, apply_gradients(self.optimizer)
 
 

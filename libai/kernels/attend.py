@@ -44,7 +44,7 @@ def attention(
         and key.shape[2] != query.shape[2]
         and (not compiled or key.shape[2] % _head_pieces(query))
     ):
-        inputs = (query, *(_repeat_heads(x, query.shape[2] // key.shape[2]) for x in (key, value)))
+        inputs = (query, *(_repeat_heads(x, query) for x in (key, value)))
     compute = _from_plugin if compiled else _from_stock_ops
     return compute(
         inputs, bias, mask, bool(causal), float(scale), dropout_p, dropout_key if dropout_p else None
@@ -59,9 +59,11 @@ def _head_pieces(query: flow.Tensor) -> int:
     return math.prod(size for size, sbp in sizes if sbp == flow.sbp.split(2))
 
 
-def _repeat_heads(x: flow.Tensor, times: int) -> flow.Tensor:
+def _repeat_heads(x: flow.Tensor, query: flow.Tensor) -> flow.Tensor:
     batch, length, groups, width = x.shape
-    return split_like(flow.cat([x] * times, dim=3), x, (0, 2)).reshape(batch, length, groups * times, width)
+    heads, axes = query.shape[2], (0,) if groups % _head_pieces(query) else (0, 2)
+    repeated = split_like(flow.cat([split_like(x, query, axes)] * (heads // groups), dim=3), query, axes)
+    return split_like(repeated.reshape(batch, length, heads, width), query, (0, 2))
 
 
 def _check_shapes(

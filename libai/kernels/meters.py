@@ -13,19 +13,19 @@ class OpTime(NamedTuple):
     seconds: float
 
 
-def operations_so_far() -> int | None:
-    """Floating-point operations in products, attention's included. None without the compiled kernels."""
-    return None if plugin is None else plugin.libai_operations()
+def operations_so_far() -> int:
+    """Floating-point operations in products, attention's included. 0 without the compiled kernels."""
+    return 0 if plugin is None else plugin.libai_operations()
 
 
 @contextlib.contextmanager
-def op_times() -> Iterator[dict[str, OpTime]]:
-    """Times the ops that are started inside. The dict is filled on leaving. Needs the compiled kernels."""
+def timing(times: dict[str, OpTime]) -> Iterator[None]:
+    """On leaving, adds the ops that were started inside to `times`. Needs the compiled kernels."""
     assert plugin is not None
-    times: dict[str, OpTime] = {}
     flow._oneflow_internal.eager.Sync()
     with timing_ops(plugin):
-        yield times
+        yield
         flow._oneflow_internal.eager.Sync()
     for name, calls, nanoseconds in map(str.split, plugin.libai_take_op_times().decode().splitlines()):
-        times[name] = OpTime(int(calls), int(nanoseconds) / 1e9)
+        before = times.get(name, OpTime(0, 0.0))
+        times[name] = OpTime(before.calls + int(calls), before.seconds + int(nanoseconds) / 1e9)

@@ -1,6 +1,7 @@
 """One optimizer update from accumulated gradients: reduce, clip, step. Eager and graph mode share it."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -63,9 +64,9 @@ def apply_gradients(optimizer: Any) -> float:
                 parameter.grad.sbp, sbp := update_sbp(parameter)
             ):
                 parameter.grad = parameter.grad.to_global(sbp=sbp)
-        norm = _clip(optimizer)
+        norm, scales = _clipping(optimizer)
         if math.isfinite(norm):
-            with _on_zero_shards(optimizer):
+            with _scaled_gradients(optimizer, scales), _on_zero_shards(optimizer):
                 optimizer.step()
     for parameter in trainable_parameters(optimizer):
         parameter.grad = None
@@ -76,20 +77,38 @@ def _gradients(groups: Any) -> list[flow.Tensor]:
     return [p.grad for group in groups for p in group.parameters if p.grad is not None]
 
 
-def _clip(optimizer: Any) -> float:
-    """Clip by one norm over all groups that clip, on all ranks. OneFlow would take a norm for each group."""
+def _clipping(optimizer: Any) -> tuple[float, list[float]]:
+    """One norm over all groups that clip, on all ranks, and each group's factor. OneFlow takes a norm for each."""
     clipped = [group for group in optimizer.param_groups if group._enable_clip_grad]
     norms = {
         order: _norm(_gradients(clipped or optimizer.param_groups), order)
         for order in sorted({float(group["clip_grad_norm_type"]) for group in clipped} or {2.0})
     }
-    for group in clipped:
-        scale = group["clip_grad_max_norm"] / (norms[float(group["clip_grad_norm_type"])] + 1e-6)
-        if scale < 1:
-            for gradient in _gradients([group]):
+    scales = [
+        min(1.0, group["clip_grad_max_norm"] / (norms[float(group["clip_grad_norm_type"])] + 1e-6))
+        if group._enable_clip_grad
+        else 1.0
+        for group in optimizer.param_groups
+    ]
+    return next(iter(norms.values())), scales
+
+
+@contextlib.contextmanager
+def _scaled_gradients(optimizer: Any, scales: list[float]) -> Iterator[None]:
+    """For one step. Adam's kernel takes a factor, which saves a pass, but OneFlow's optimizers never pass one."""
+    plain_adam = type(optimizer) in (flow.optim.Adam, flow.optim.AdamW)
+    update = flow._C.dispatch_adam_update
+    if plain_adam and len(set(scales)) == 1 and not any(group["fused"] for group in optimizer.param_groups):
+        flow._C.dispatch_adam_update = functools.partial(update, scale=scales[0])
+    else:
+        for group, scale in zip(optimizer.param_groups, scales, strict=True):
+            for gradient in _gradients([group]) if scale < 1 else ():
                 if dist.get_rank() in gradient.placement.ranks:
                     gradient.to_local().mul_(scale)
-    return next(iter(norms.values()))
+    try:
+        yield
+    finally:
+        flow._C.dispatch_adam_update = update
 
 
 def _norm(gradients: list[flow.Tensor], order: float) -> float:

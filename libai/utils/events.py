@@ -84,6 +84,8 @@ class CommonMetricPrinter(EventWriter):
             fields.append(f"total_throughput: {self._batch_size / times['time']:.2f} samples/s")
             if tokens_per_iter > 0:
                 fields.append(f"token_throughput: {tokens_per_iter / times['time']:.0f} tokens/s")
+        if "gflops" in histories:
+            fields.append(f"compute: {histories['gflops'].avg(window):.1f} GFLOP/s")
         if "lr" in histories:
             fields.append(f"lr: {histories['lr'].latest():.2e}")
         logger.info("  ".join(fields))

@@ -172,7 +172,7 @@ CASES = {
     "attention_biased": attention_case(
         [(3, 9, 2, 5), *[(3, 11, 2, 5)] * 2, (1, 2, 9, 11)], (3, 1, 1, 11), scale=1.0
     ),
-    "attention_padded": attention_case([(3, 140, 1, 12)], (3, 1, 1, 140), rows=3, lengths=(140, 37, 0)),
+    "attention_padded": attention_case([(3, 140, 2, 12)], (3, 1, 1, 140), rows=3, lengths=(140, 37, 0)),
     "attention_one_query": attention_case([(2, 1, 2, 8), (2, 5, 2, 8), (2, 5, 2, 8)], causal=True),
     "cross_entropy": loss_case((3, 5, 65), dict(batch=(0, 0, 0), sequence=(1, 1, 1), model=(2, None, None))),
     "cross_entropy_flat": loss_case((41, 1031), dict(batch=(0, 0, 0), model=(1, None, None))),

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from libai.errors import ConfigError, DataError, ModelError
+from libai.kernels.precision import mixed_precision
 from libai.layers import Linear
 from libai.layers.micro_batch import MicroBatch, count_rows, numbers_on, scored_per_micro_batch
 from libai.layers.module_tensors import running_statistics
@@ -80,6 +81,7 @@ class GraphBase(nn.Graph):
         whole = whole_weights(model)
         for state in self.model.parameters():
             state._oneflow_internal_origin__ = whole.get(state.to(flow.Tensor), state.to(flow.Tensor))
+        self._amp_on_cpu = is_train and fp16 and mesh.device_type == "cpu"
         if is_train and fp16 and mesh.device_type == "cuda":
             self.config.enable_amp(True, dtype=flow.bfloat16)  # float16 would need a loss scale
         self.config.allow_fuse_add_to_output(True)
@@ -116,7 +118,8 @@ class GraphBase(nn.Graph):
         if self.is_train:
             self._follow_schedule()
             graph.gradients.to(nn.Module).clear()
-        outputs, faults = graph._run(fields, self.seed, self.first_sample, scored)
+        with mixed_precision(self._amp_on_cpu, "cpu"):
+            outputs, faults = graph._run(fields, self.seed, self.first_sample, scored)
         raise_faults(faults, [fields])
         if self.is_train:
             self.first_sample += count_rows(fields)

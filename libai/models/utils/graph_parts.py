@@ -17,7 +17,7 @@ GraphModule = nn.graph.GraphModule
 _compiled: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 _whole_weights: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
-# On a CPU a graph never reuses a buffer, and an exchange between ranks needs several of the size of what is
+# On a CPU a graph never reuses the buffers of an exchange between ranks, which needs several of the size of what is
 # exchanged. So weights are gathered before it runs, and gradients are reduced after.
 
 
