@@ -97,7 +97,9 @@ class OpProfile(HookBase):
     def _table(self) -> str:
         total, count = sum(self._seconds), len(self._seconds)
         rows = sorted(self._times.items(), key=lambda item: -item[1].seconds)
-        rows.append(("(Python and waiting)", meters.OpTime(0, total - sum(t.seconds for _, t in rows))))
+        rows.append(
+            ("(Python, exchanges and waiting)", meters.OpTime(0, total - sum(t.seconds for _, t in rows)))
+        )
         lines = [f"{'op':<32}{'calls':>8}{'ms':>10}{'share':>8}"]
         lines += [
             f"{name:<32}{t.calls / count:8.0f}{1e3 * t.seconds / count:10.2f}{t.seconds / total:8.1%}"

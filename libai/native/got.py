@@ -1,6 +1,7 @@
 """Redirect liboneflow's calls to a C function by writing its global offset table (glibc, x86-64)."""
 
 import ctypes
+import functools
 import importlib.util
 import os
 import struct
@@ -26,6 +27,7 @@ def wheel_file(pattern: str) -> Path:
     raise LookupError(f"this OneFlow build has no {root / pattern}")
 
 
+@functools.cache
 def _slot(symbol: bytes) -> int:
     """The address of the table entry through which liboneflow calls `symbol`."""
     # Only the extension knows where liboneflow's dependencies are. Loading it opens no port.

@@ -23,11 +23,12 @@ class OpTimes {
  public:
   template<typename Run>
   void Measure(const of::OperatorConf& op, Run run) {
+    if (!op.has_user_conf()) return run();  // a graph's own ops only pass data on, or wait
     const auto start = std::chrono::steady_clock::now();
     run();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     const std::lock_guard<std::mutex> lock(mutex_);
-    auto& total = totals_[op.has_user_conf() ? op.user_conf().op_type_name() : "(exchanges)"];
+    auto& total = totals_[op.user_conf().op_type_name()];
     total.first += 1;
     total.second += taken.count();
   }
