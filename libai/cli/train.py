@@ -14,7 +14,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "config",
         metavar="CONFIG",
-        help="a Python config, a run's config.yaml, or the name of a shipped recipe",
+        help="a Python config, a run's config.yaml, or a shipped recipe's name",
     )
     parser.add_argument("nproc", metavar="N", help="ranks on this host")
     parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="flags, then overrides")

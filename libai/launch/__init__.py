@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from libai.errors import LibaiError
 from libai.launch.settings import read_settings
@@ -10,7 +10,7 @@ from libai.launch.supervisor import Supervisor
 from libai.native.build import ensure_built
 from libai.utils.failure import describe
 
-__all__ = ["launch"]
+__all__ = ["launch", "supervise"]
 
 
 def launch(script: str, args: Sequence[str], nproc: int | str, command: str) -> int:
@@ -18,13 +18,20 @@ def launch(script: str, args: Sequence[str], nproc: int | str, command: str) -> 
 
     `command` is what the user typed, for the run's record. Call this from the main thread.
     """
-    try:
-        settings = read_settings(script, args, nproc, os.environ.get("LIBAI_COMMAND", command))
-        ensure_built()  # once here, so that the ranks find the kernels compiled
-        message, code = Supervisor(settings).run()
-    except (LibaiError, KeyboardInterrupt) as error:
-        message, code = describe(error)
+    message, code = supervise(script, args, nproc, command)
     if message:
         # On a terminal the cursor may stand at the end of a progress bar.
         print("\n" * sys.stderr.isatty() + message, file=sys.stderr, flush=True)
     return code
+
+
+def supervise(
+    script: str, args: Sequence[str], nproc: int | str, command: str, watch: Callable[[], str] = str
+) -> tuple[str, int]:
+    """`launch`, but the cause of a failure is returned. The run also fails once `watch()` gives a cause."""
+    try:
+        settings = read_settings(script, args, nproc, os.environ.get("LIBAI_COMMAND", command))
+        ensure_built()  # once here, so that the ranks find the kernels compiled
+        return Supervisor(settings, watch).run()
+    except (LibaiError, KeyboardInterrupt) as error:
+        return describe(error)

@@ -7,6 +7,7 @@ import queue
 import signal
 import sys
 import time
+from collections.abc import Callable
 
 from libai.launch import cores, ports
 from libai.launch.bootstrap import PING
@@ -22,8 +23,8 @@ _PING_SECONDS = 0.5
 
 
 class Supervisor:
-    def __init__(self, settings: Settings):
-        self.settings = settings
+    def __init__(self, settings: Settings, watch: Callable[[], str]):
+        self.settings, self.watch = settings, watch
         self.events: Events = queue.SimpleQueue()
         self.ranks: list[Rank] = []
         self.failures: list[Event] = []
@@ -131,7 +132,9 @@ class Supervisor:
 
     def _watch_clock(self) -> None:
         now, settings = time.monotonic(), self.settings
-        if now > self.join_by:
+        if cause := self.watch():
+            self._fail(cause)
+        elif now > self.join_by:
             self._fail(self.link.absence())
         elif now > self.saved_by:
             self._fail(

@@ -1,13 +1,13 @@
 """Reading a scenario file into cases."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from libai.bench.checkpoint.cases import MODEL_ID, STRATEGIES, Case, Layout, Sizes
+from libai.bench.choices import one_of
 from libai.config import yaml_syntax
-from libai.config.nodes import nearest
 from libai.config.text import read_text
 from libai.errors import ConfigError
 
@@ -18,19 +18,11 @@ _SETTINGS = ("rounds", "model_id", "strategy", *_SIZES, *_LAYOUT, *_SETUP)
 _KINDS = ("checkpoint_write", "checkpoint_read")
 
 
-def _one_of(value: Any, known: Collection[str], what: str) -> str:
-    if not isinstance(value, str) or value not in known:
-        near = nearest(value, known, cutoff=0.6)
-        remedy = f"Did you mean {near}?" if near else f"Choose from {', '.join(known)}."
-        raise ConfigError(f"{what} {value!r}. {remedy}")
-    return value
-
-
 def _section(value: Any, known: Sequence[str], where: str) -> dict[str, Any]:
     if not isinstance(value, dict | None):
         raise ConfigError(f"{where} must hold keys and values, not {value!r:.60}.")
     section = {
-        _one_of(key, known, f"{where} has the unknown key"): item for key, item in (value or {}).items()
+        one_of(key, known, f"{where} has the unknown key"): item for key, item in (value or {}).items()
     }
     for key in section.keys() & {"rounds", *_SIZES, *_LAYOUT, *_SETUP}:
         if type(section[key]) is not int or section[key] < 1:
@@ -66,7 +58,7 @@ def _case(kind: str, axis: str, settings: dict[str, Any], where: str) -> Case:
     model = str(settings.get("model_id", MODEL_ID))
     if not model.rstrip("/").lower().endswith(MODEL_ID.lower()):
         raise ConfigError(f"{where}: model_id is {model!r}. Use {MODEL_ID}, with num_layers and hidden_size.")
-    strategy = _one_of(settings.get("strategy", "single"), STRATEGIES, f"{where} has the unknown strategy")
+    strategy = one_of(settings.get("strategy", "single"), STRATEGIES, f"{where} has the unknown strategy")
     world, tensor, data = settings.get("world_size", 1), *map(settings.get, _LAYOUT[1:])
     layout = setup = _layout(strategy, world, tensor, data, f"{where}: ")
     if settings.keys() & set(_SETUP):
@@ -85,7 +77,7 @@ def _case(kind: str, axis: str, settings: dict[str, Any], where: str) -> Case:
 
 
 def _cases(scenario: dict[str, Any], baseline: dict[str, Any], where: str) -> Iterator[Case]:
-    kind = _one_of(scenario.get("scenario"), _KINDS, f"{where} has the unknown scenario")
+    kind = one_of(scenario.get("scenario"), _KINDS, f"{where} has the unknown scenario")
     settings = baseline | {key: scenario[key] for key in _SETTINGS if key in scenario}
     yield _case(kind, "baseline", settings, where)
     for index, item in enumerate(_items(scenario.get("variants"), f"{where}.variants")):
@@ -117,7 +109,7 @@ def read_scenarios(path: Path, names: Sequence[str]) -> tuple[list[Case], dict[s
 
     chosen: dict[str, Case] = {}
     for name in dict.fromkeys(names or named):
-        for case in named[_one_of(name, named, f"{path} has no scenario named")]:
+        for case in named[one_of(name, named, f"{path} has no scenario named")]:
             # Scenarios may share their baseline, which nobody wrote twice.
             if chosen.setdefault(key := case.id("*"), case) is not case and not (
                 case.axis == "baseline" and case == chosen[key]
