@@ -26,4 +26,3 @@ dataloader.test = [
 train.output_dir = "output/gpt2_perplexity"
 train.test_micro_batch_size = 1
 train.evaluation.evaluator = LazyCall(PPLEvaluator)()
-train.evaluation.allow_initial_weights = True  # the model is built with its weights
