@@ -7,20 +7,21 @@ from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent
+# These go inside the package, so that it installs no top-level name but its own.
+SHIPPED = {"configs": "libai/config/configs", "projects": "libai/cli/templates"}
 
 
-class BuildWithConfigs(build_py):
-    """Ships configs/ as libai/config/configs, so that the package installs no top-level name but its own."""
-
+class BuildWithShippedFiles(build_py):
     def run(self):
         super().run()
         if self.editable_mode:
             return
-        for source in (ROOT / "configs").rglob("*"):
-            if source.is_file() and "__pycache__" not in source.parts:
-                target = Path(self.build_lib, "libai", "config", source.relative_to(ROOT))
-                self.mkpath(str(target.parent))
-                self.copy_file(str(source), str(target))
+        for folder, place in SHIPPED.items():
+            for source in (ROOT / folder).rglob("*"):
+                if source.is_file() and "__pycache__" not in source.parts:
+                    target = Path(self.build_lib, place, source.relative_to(ROOT / folder))
+                    self.mkpath(str(target.parent))
+                    self.copy_file(str(source), str(target))
 
 
 setup(
@@ -33,7 +34,7 @@ setup(
     packages=find_packages(include=["libai", "libai.*"]),
     package_data={"libai.native": ["csrc/**/*"]},
     include_package_data=False,
-    cmdclass={"build_py": BuildWithConfigs},
+    cmdclass={"build_py": BuildWithShippedFiles},
     entry_points={"console_scripts": ["libai = libai.cli:main"]},
     install_requires=[
         "oneflow==0.9.0",
