@@ -3,6 +3,10 @@
 import argparse
 import shlex
 
+from libai.config.arguments import add_run_arguments
+from libai.config.shipped import find_file
+from libai.launch import launch
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -12,16 +16,11 @@ def main(argv: list[str]) -> int:
         epilog="example: libai train gpt_quickstart.py 2 train.train_iter=100",
     )
     parser.add_argument(
-        "config",
-        metavar="CONFIG",
-        help="a Python config, a run's config.yaml, or a shipped recipe's name",
+        "config", metavar="CONFIG", help="a Python config, a run's config.yaml, or a shipped recipe"
     )
     parser.add_argument("nproc", metavar="N", help="ranks on this host")
-    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="flags, then overrides")
-    options = parser.parse_args(argv)
-
-    from libai.config.shipped import find_file
-    from libai.launch import launch
-
-    args = ["--config-file", find_file(options.config), *options.rest]
+    add_run_arguments(parser)
+    options = parser.parse_intermixed_args(argv)
+    flags = [f"--{name.replace('_', '-')}" for name, value in vars(options).items() if value is True]
+    args = ["--config-file", find_file(options.config), *flags, *options.opts]
     return launch("libai.engine.main:main", args, options.nproc, shlex.join(["libai", "train", *argv]))

@@ -31,6 +31,11 @@ def default_argument_parser(epilog: str | None = None) -> argparse.ArgumentParse
     parser.add_argument(
         "--config-file", default="", metavar="FILE", help="a .py config, or a run's config.yaml"
     )
+    add_run_arguments(parser)
+    return parser
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume", action="store_true", help="go on from the output folder's last checkpoint"
     )
@@ -39,5 +44,6 @@ def default_argument_parser(epilog: str | None = None) -> argparse.ArgumentParse
     parser.add_argument(
         "--dry-run", action="store_true", help="print the plan and try one batch, writing nothing"
     )
-    parser.add_argument("opts", nargs="*", metavar="key=value", help="overrides; +key=value adds a new key")
-    return parser
+    parser.add_argument(
+        "opts", nargs="*", default=[], metavar="key=value", help="overrides; +key=value adds a new key"
+    )

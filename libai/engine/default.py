@@ -16,9 +16,11 @@ from libai.data.seeding import seed_generators
 from libai.engine import hooks, loaders
 from libai.engine.dry_run import try_one_update
 from libai.engine.hook_base import HookBase
+from libai.engine.length import resolve_length, schedule_config
+from libai.engine.measuring import OpProfile, PipelineTrace, ResourceMeter
 from libai.engine.model_checks import check_model, check_training_memory
-from libai.engine.plan import apply_plan, resolve_length, resolve_plan, schedule_config
-from libai.engine.run_hooks import OpProfile, PipelineTrace, ResourceMeter, SaveOnTerminate, TextSample
+from libai.engine.plan import RunPlan, apply_plan, resolve_plan
+from libai.engine.run_hooks import SaveOnTerminate, TextSample
 from libai.engine.startup import default_setup, is_dry_run, record_data
 from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase
 from libai.errors import DataError
@@ -85,24 +87,8 @@ class DefaultTrainer(TrainerBase):
         create_moments(self.optimizer)
         self.lr_scheduler = self.build_lr_scheduler(cfg, self.optimizer)
 
-        self._trainer: EagerTrainer | GraphTrainer
         self.graph_train = self.graph_eval = None
-        if plan.use_graph:
-            self.graph_train = self.build_graph(
-                cfg, self.model, self.optimizer, self.lr_scheduler, is_train=True
-            )
-            self.graph_eval = self.build_graph(cfg, self.model, is_train=False)
-            self._trainer = GraphTrainer(self.graph_train, self.train_loader, plan.accumulation_steps)
-        else:
-            for block in recomputed_blocks(self.model) if cfg.train.activation_checkpoint.enabled else ():
-                recompute_eagerly(block)
-            self._trainer = EagerTrainer(
-                self.model,
-                self.train_loader,
-                self.optimizer,
-                plan.accumulation_steps,
-                amp=cfg.train.amp.enabled,
-            )
+        self._trainer = self._build_updater(cfg, plan)
         self._trainer.seed = cfg.train.seed
 
         self._hook_states: dict[str, Any] = {}
@@ -114,6 +100,16 @@ class DefaultTrainer(TrainerBase):
             self.checkpointer.claim(resume=resume)
         self.resume_or_load(resume)
         self.register_hooks(self.build_hooks())
+
+    def _build_updater(self, cfg: Any, plan: RunPlan) -> EagerTrainer | GraphTrainer:
+        model, steps = self.model, plan.accumulation_steps
+        if plan.use_graph:
+            self.graph_train = self.build_graph(cfg, model, self.optimizer, self.lr_scheduler, is_train=True)
+            self.graph_eval = self.build_graph(cfg, model, is_train=False)
+            return GraphTrainer(self.graph_train, self.train_loader, steps)
+        for block in recomputed_blocks(model) if cfg.train.activation_checkpoint.enabled else ():
+            recompute_eagerly(block)
+        return EagerTrainer(model, self.train_loader, self.optimizer, steps, amp=cfg.train.amp.enabled)
 
     def resume_or_load(self, resume: bool = True) -> None:
         """With `resume`, go on from the last checkpoint. Without, or if there is none, take `train.load_weight`."""

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from libai.engine.run_hooks import peak_memory_by_rank
+from libai.engine.measuring import peak_memory_by_rank
 from libai.runtime import flow
 from libai.utils import shards
 from libai.utils.events import EventStorage

@@ -1,14 +1,11 @@
 """The run plan: sizes of batch, mesh and schedule, resolved and checked once, before any work."""
 
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from libai.config import try_get_key
-from libai.config.instantiate import resolve_target
-from libai.config.names import parameters
 from libai.errors import ConfigError
 from libai.hub.pretrained import recipe_in
 from libai.kernels import precision
@@ -16,8 +13,6 @@ from libai.pipeline import build_schedule, stage_owners
 from libai.runtime import plugin
 from libai.utils import distributed as dist
 from libai.utils.mesh import Mesh, divisors, parallel_sizes, positive_int
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,36 +55,8 @@ def resolve_plan(cfg: Any) -> RunPlan:
     micro, steps = _batch_sizes(train, mesh.data_parallel_size)
     if mesh.is_pipeline_model_parallel():
         build_schedule(train.dist.pipeline_schedule, mesh.pipeline_parallel_size, steps, mesh.pipeline_chunks)
-    notes = list(_notes(train, mesh, micro))
-    use_graph = bool(try_get_key(cfg, "graph.enabled", default=True))
-    if use_graph and mesh.is_pipeline_model_parallel():
-        if mesh.pipeline_schedule != "1f1b":
-            use_graph = False
-            notes.append(
-                f"A static graph cannot express the {mesh.pipeline_schedule} schedule, so it runs eagerly."
-            )
-        elif train.dist.pipeline_trace_iter is not None:
-            use_graph = False
-            notes.append("A static graph's actions cannot be traced, so this pipeline runs eagerly.")
-    if use_graph and mesh.zero_stage:
-        notes.append(
-            "In a graph the ZeRO stages coincide at their peak, since it holds whole weights and gradients while "
-            "it runs. Set graph.enabled=False for the full saving."
-        )
-    keeps_buffers = mesh.device_type == "cpu" and (plugin is None or mesh.is_pipeline_model_parallel())
-    if use_graph and train.activation_checkpoint.enabled and keeps_buffers:
-        notes.append(
-            "Recomputation saves no memory in this graph: on a CPU, a graph reuses its buffers only with the "
-            "compiled kernels and without a pipeline. Set graph.enabled=False for the saving."
-        )
-    if train.amp.enabled:
-        reason = precision.obstacle(mesh.device_type)
-        notes.append(
-            f"train.amp.enabled is set, but this run is in float32: {reason}."
-            if reason
-            else "Training multiplies matrices in bfloat16, and sums and keeps weights in float32."
-        )
-    return RunPlan(mesh, micro, steps, use_graph, tuple(notes))
+    use_graph, notes = _mode(cfg, mesh)
+    return RunPlan(mesh, micro, steps, use_graph, (*_notes(train, mesh, micro), *notes))
 
 
 def apply_plan(plan: RunPlan, cfg: Any) -> None:
@@ -123,25 +90,62 @@ def _mesh(cfg: Any) -> Mesh:
         raise ConfigError(f"train.zero_optimization.stage must be 1, 2 or 3, not {zero.stage!r}.")
     if layout["device_type"] == "cuda" and not dist.has_cuda():
         raise ConfigError("train.dist.device_type is cuda, but OneFlow finds no GPU. Set it to cpu or null.")
-    if layout["pipeline_num_layers"] is None and layout["custom_pipeline_stage_id"] is None:
-        layers = try_get_key(
-            cfg, *(f"model.{at}{key}" for at in ("cfg.", "") for key in ("hidden_layers", "depth"))
-        )
-        decoder = try_get_key(cfg, "model.cfg.decoder_layers", "model.decoder_layers", default=0)
-        if isinstance(layers, int):  # a decoder follows its encoder, and None means that it is as deep
-            layers += layers if decoder is None else decoder
-        listed = try_get_key(cfg, "model.layers")
-        layout["pipeline_num_layers"] = (
-            len(listed) if layers is None and hasattr(listed, "__len__") else layers
-        )
-        if parallel_sizes(layout, dist.get_world_size())[2] > 1 and (recipe := recipe_in(cfg.get("model"))):
-            layout["pipeline_num_layers"] = recipe.num_layers
     ranks = parallel_sizes(layout, dist.get_world_size())[2]
+    if layout["pipeline_num_layers"] is None and layout["custom_pipeline_stage_id"] is None:
+        layout["pipeline_num_layers"] = _count_layers(cfg, ranks > 1)
     chunks = positive_int(layout["pipeline_chunks"], "train.dist.pipeline_chunks")
     owners = stage_owners(layout["pipeline_schedule"], ranks, chunks)
     return dist.build_mesh(
         layout, zero_stage=zero.stage if zero.enabled else 0, stage_owners=owners if ranks > 1 else None
     )
+
+
+def _count_layers(cfg: Any, pipelined: bool) -> int | None:
+    """The model's layers, as far as its config tells before it is built."""
+    if pipelined and (recipe := recipe_in(cfg.get("model"))):  # only then, as it may download
+        return recipe.num_layers
+    layers = try_get_key(
+        cfg, *(f"model.{at}{key}" for at in ("cfg.", "") for key in ("hidden_layers", "depth"))
+    )
+    decoder = try_get_key(cfg, "model.cfg.decoder_layers", "model.decoder_layers", default=0)
+    if isinstance(layers, int):  # a decoder follows its encoder, and None means that it is as deep
+        return layers + (layers if decoder is None else decoder)
+    listed = try_get_key(cfg, "model.layers")
+    return len(listed) if layers is None and hasattr(listed, "__len__") else layers
+
+
+def _mode(cfg: Any, mesh: Mesh) -> tuple[bool, list[str]]:
+    """Whether the run is a graph, and notes on what its mode and precision cannot give."""
+    train, notes = cfg.train, []
+    use_graph = bool(try_get_key(cfg, "graph.enabled", default=True))
+    if use_graph and mesh.is_pipeline_model_parallel():
+        if mesh.pipeline_schedule != "1f1b":
+            use_graph = False
+            notes.append(
+                f"A static graph cannot express the {mesh.pipeline_schedule} schedule, so it runs eagerly."
+            )
+        elif train.dist.pipeline_trace_iter is not None:
+            use_graph = False
+            notes.append("A static graph's actions cannot be traced, so this pipeline runs eagerly.")
+    if use_graph and mesh.zero_stage:
+        notes.append(
+            "In a graph the ZeRO stages coincide at their peak, since it holds whole weights and gradients while "
+            "it runs. Set graph.enabled=False for the full saving."
+        )
+    keeps_buffers = mesh.device_type == "cpu" and (plugin is None or mesh.is_pipeline_model_parallel())
+    if use_graph and train.activation_checkpoint.enabled and keeps_buffers:
+        notes.append(
+            "Recomputation saves no memory in this graph: on a CPU, a graph reuses its buffers only with the "
+            "compiled kernels and without a pipeline. Set graph.enabled=False for the saving."
+        )
+    if train.amp.enabled:
+        reason = precision.obstacle(mesh.device_type)
+        notes.append(
+            f"train.amp.enabled is set, but this run is in float32: {reason}."
+            if reason
+            else "Training multiplies matrices in bfloat16, and sums and keeps weights in float32."
+        )
+    return use_graph, notes
 
 
 def _batch_sizes(train: Any, ranks: int) -> tuple[int, int]:
@@ -190,53 +194,3 @@ def _notes(train: Any, mesh: Mesh, micro: int) -> Iterator[str]:
         unset = dict(pipeline_schedule="1f1b", custom_pipeline_stage_id=None, pipeline_trace_iter=None)
         for key in (key for key, default in unset.items() if train.dist[key] != default):
             yield f"train.dist.{key} has no effect, because the pipeline-parallel size is 1."
-
-
-def resolve_length(cfg: Any, dataset_size: int | None) -> None:
-    """Turn epochs, samples and ratios into iterations, in `cfg.train`."""
-    train, batch = cfg.train, cfg.train.global_batch_size
-
-    def iterations(epochs: float | None, key: str) -> int:
-        if epochs and dataset_size is None:
-            raise ConfigError(f"train.{key} needs a train loader whose data set has a length.")
-        return math.ceil((dataset_size or 0) * (epochs or 0) / batch)
-
-    by_samples = math.ceil((train.train_samples or 0) / batch)
-    train.train_iter = max(
-        int(train.train_iter or 0), iterations(train.train_epoch, "train_epoch"), by_samples
-    )
-    if not train.train_iter:
-        raise ConfigError("There is nothing to train: set train.train_iter or train.train_epoch above 0.")
-    train.warmup_iter = math.ceil(round(train.train_iter * (train.warmup_ratio or 0), 9))
-    train.samples = train.train_iter * batch
-    if epochs := train.checkpointer.save_model_after_n_epoch:
-        train.checkpointer.period = iterations(epochs, "checkpointer.save_model_after_n_epoch")
-    if epochs := train.evaluation.eval_after_n_epoch:
-        train.evaluation.eval_period = iterations(epochs, "evaluation.eval_after_n_epoch")
-    _resolve_schedule(cfg)
-
-
-def schedule_config(cfg: Any) -> Any:
-    """The lazy learning-rate schedule; None for a constant rate."""
-    node = try_get_key(cfg, "lr_scheduler")
-    return cfg.train.scheduler if node is None else node
-
-
-def _resolve_schedule(cfg: Any) -> None:
-    node, train = schedule_config(cfg), cfg.train
-    if node is None:
-        return
-    if node is not train.scheduler and train.scheduler is not None:
-        logger.info("The top-level lr_scheduler is used, and train.scheduler is not.")
-    takes = parameters(resolve_target(node["_target_"]))
-    for key, value in ("max_iter", train.train_iter), ("warmup_iter", train.warmup_iter):
-        if key in takes and node.get(key) is None:
-            node[key] = value
-        elif key in takes and node[key] != value:
-            logger.info("The schedule's own %s=%s is used, not the run's %s.", key, node[key], value)
-    if train.warmup_iter and "warmup_iter" not in takes:
-        logger.warning("train.warmup_ratio has no effect: the schedule takes no warmup_iter.")
-    if node.get("milestones") is not None:
-        node.milestones = tuple(
-            int(round(m * train.train_iter, 9)) if 0 < m < 1 else m for m in node.milestones
-        )

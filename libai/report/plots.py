@@ -19,6 +19,7 @@ _FIRST = {
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Throughput (tokens/s)",
     "samples_per_second": "Throughput (samples/s)",
+    "gflops": "Matrix products of rank 0 (GFLOP/s)",
     "peak_memory_gib": "Peak memory of any rank (GiB)",
 }
 _LAST = {"time": "Seconds per iteration", "data_time": "Seconds waiting for data"}

@@ -68,7 +68,12 @@ def _commands(folder: Path, record: dict[str, Any]) -> dict[str, str]:
     config = folder / "config.yaml"
     commands = {"Started by": typed} if typed else {}
     try:
-        words = shlex.split(typed) or ["libai", "train", "", "1"]
+        words = [word for word in shlex.split(typed) if not word.startswith("--")] or [
+            "libai",
+            "train",
+            "",
+            "1",
+        ]
     except ValueError:
         words = []
     # Where CONFIG stands, followed by N. Of any other command, only its author knows that.

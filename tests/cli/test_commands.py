@@ -40,3 +40,12 @@ def test_env_names_versions_and_kernels_but_no_credentials(capsys, monkeypatch):
     text = capsys.readouterr().out
     assert re.search(r"oneflow: +0\.9\.0\n.*device: +cpu\n.*BLAS: .*threads: \d", text, re.S)
     assert "OMP_PROC_BIND=false" in text and "SECRET" not in text
+
+
+def test_train_takes_flags_anywhere_and_refuses_a_misspelt_one(capsys, monkeypatch):
+    monkeypatch.setattr("libai.cli.train.launch", lambda script, args, nproc, command: [nproc, *args])
+    words = main(["train", "--resume", "c.py", "2", "a=1", "--dry-run", "+b=2"])
+    assert words == ["2", "--config-file", "c.py", "--resume", "--dry-run", "a=1", "+b=2"]
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "c.py", "2", "--dryrun"])
+    assert "--dryrun" in capsys.readouterr().err

@@ -2,7 +2,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from libai.config import LazyConfig, get_config
-from libai.engine.plan import _batch_sizes, resolve_length, resolve_plan
+from libai.engine.length import resolve_length
+from libai.engine.plan import _batch_sizes, resolve_plan
 from libai.errors import ConfigError, ModelError
 from libai.utils.mesh import Mesh, assign_layers, parallel_sizes
 

@@ -19,7 +19,7 @@ def parse_json(source: str, name: str | Path) -> dict[str, Any]:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value and not key.startswith("_"):
+            if repr(found.setdefault(key, value)) != repr(value) and not key.startswith("_"):
                 raise ConfigError(
                     f"{name} sets {key} twice, to {found[key]!r:.60} and {value!r:.60}. Keep one."
                 )
@@ -33,6 +33,8 @@ def parse_json(source: str, name: str | Path) -> dict[str, Any]:
             f"{name}, line {error.lineno}: {error.msg}. JSON has straight double quotes, and no comments or "
             f"trailing commas.\n    {line.strip()!a}"
         ) from None
+    except ConfigError:
+        raise
     except (RecursionError, ValueError):
         raise ConfigError(f"{name} is nested too deeply, or has a number that is too long.") from None
     if not isinstance(content, dict):
@@ -54,7 +56,9 @@ def section(where: str, value: Any, known: Collection[str]) -> dict[str, Any]:
 
 def merge(settings: dict[str, Any], more: dict[str, Any]) -> None:
     for key, value in more.items():
-        if settings.setdefault(key, value) != value:
+        if key not in settings:
+            settings[key] = value
+        elif settings[key] != value:
             raise ConfigError(
                 f"The job sets {key} twice, to {settings[key]!r:.60} and {value!r:.60}. Keep one."
             )
