@@ -62,12 +62,12 @@ def main() -> None:
         print(run([args.torch_python, HERE / "peers" / "hub_transformers.py", "check", folder]))
 
         columns = [f"{way}, tensor {size}" for way in ("Loaded", "Exported") for size in SIZES]
-        print_header("Model", "Largest score", *columns, "LiBai to float64", "transformers to float64")
+        print_header("Model", "Largest score", *columns, "Both in float64", "transformers' own rounding")
         for case, (_, inputs) in cases.items():
             found = {file.stem: np.load(file) for file in (folder / case).glob("*.npy")}
             pairs = [(f"ours-{size}", "float32") for size in SIZES]
             pairs += [(f"ours-{size}", f"from-export-{size}") for size in SIZES]
-            pairs += [("ours-1", "float64"), ("float32", "float64")]
+            pairs += [("ours-float64", "float64"), ("float32", "float64")]
             errors = [difference(found[first], found[second], inputs) for first, second in pairs]
             worst = np.max([worst, *errors[: len(columns)]])
             largest = difference(found["float32"], 0, inputs)

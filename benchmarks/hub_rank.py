@@ -19,9 +19,13 @@ from tests.hub.cases import scores
 folder, size = Path(sys.argv[1]), dist.get_world_size()
 dist.set_mesh(dist.build_mesh(dict(tensor_parallel_size=size)))
 for case, source in json.loads((folder / "cases.json").read_text()).items():
+    inputs = safetensors.numpy.load_file(folder / case / "inputs.safetensors")
     model, run = load_pretrained(source), folder / case / "run"
-    found = scores(model, safetensors.numpy.load_file(folder / case / "inputs.safetensors"))
+    found = scores(model, inputs)
     Checkpointer(model, run).save("model_final")
+    if size == 1:
+        wide = {name: x.astype(np.float64) if x.dtype == np.float32 else x for name, x in inputs.items()}
+        np.save(folder / case / "ours-float64.npy", scores(model.double(), wide))
     del model
     if dist.is_main_process():
         np.save(folder / case / f"ours-{size}.npy", found)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -144,6 +143,17 @@ def _unfused(link: Link, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]
     yield from parts.items()
 
 
+def _generation(origin: Any, config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The source's generation_config.json, if it has one, made to stop at this run's end token too."""
+    if not origin or not origin.files.find(GENERATION):
+        return {}
+    settings, own = origin.files.json(GENERATION), config["eos_token_id"]
+    ends = ends if isinstance(ends := settings.get("eos_token_id", []), list) else [ends]
+    if isinstance(own, int) and own not in ends:
+        settings["eos_token_id"] = [own, *(end for end in ends if end is not None)]
+    return {GENERATION: settings}
+
+
 def check_destination(folder: Path) -> None:
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise HubError(f"{folder} exists and is not an empty folder. Remove it, or export to another.")
@@ -163,9 +173,8 @@ def _write(
         (draft := Path(scratch, "model")).mkdir()
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
-        if origin and (generation := origin.files.find(GENERATION)):
-            shutil.copyfile(generation, draft / GENERATION)
-        text = json.dumps(dict(sorted(config.items())), indent=2)
-        (draft / CONFIG).write_text(text + "\n", encoding="utf-8")
+        for name, content in {CONFIG: config, **_generation(origin, config)}.items():
+            text = json.dumps(dict(sorted(content.items())), indent=2)
+            (draft / name).write_text(text + "\n", encoding="utf-8")
         write_tensors(draft, tensors)
         draft.rename(folder)

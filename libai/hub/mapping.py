@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from libai.errors import HubError
 
 Settings = dict[str, Any]
+# As `Architecture.fixed`, for all of them.
+FIXED = dict(quantization_config=(None,), pruned_heads=({},), add_cross_attention=(False,), auto_map=(None,))
 
 
 class Piece(NamedTuple):
@@ -155,6 +157,16 @@ class Architecture:
     zero_biases: bool = False
     read: Callable[[Mapping[str, Any], Mapping[str, Any], str], Settings] = lambda config, stored, where: {}
     write: Callable[[Settings], dict[str, Any]] = lambda settings: {}
+
+    def read_config(self, config: Mapping[str, Any], where: str, stored: Mapping[str, Any] = {}) -> Settings:
+        """The settings that a config.json stands for, given the `stored` tensors."""
+        for key, allowed in {**FIXED, **self.fixed}.items():
+            if config.get(key) not in (None, *allowed):
+                raise unsupported(where, key, config[key], allowed)
+        settings: Settings = {}
+        for option in self.options:
+            settings[option.ours] = option.read(config, settings, where)
+        return {**settings, **self.settings, **self.read(config, stored, where)}
 
     def head_of(self, model_class: type) -> Head | None:
         """The head of the class, or of the LiBai model that it derives from."""

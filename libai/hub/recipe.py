@@ -11,12 +11,9 @@ from libai.config.nodes import nearest
 from libai.errors import ConfigError, HubError
 from libai.hub.architectures import ARCHITECTURES
 from libai.hub.files import CONFIG, ModelFiles
-from libai.hub.mapping import Architecture, Head, Settings, unsupported
+from libai.hub.mapping import FIXED, Architecture, Head, Settings
 from libai.hub.tensors import StoredTensor, list_tensors
 
-_FIXED = dict(
-    quantization_config=(None,), pruned_heads=({},), add_cross_attention=(False,), auto_map=(None,)
-)  # fmt: skip
 # Bookkeeping, and what only transformers' generation, pipelines or training read.
 _HARMLESS = (
     "_*", "architectures", "model_type", "transformers*", "*dtype", "*_token_id", "id2label", "label2id",
@@ -72,15 +69,13 @@ def read_recipe(
     labels = overrides.pop("num_labels", None)
     labels = overrides.pop("num_classes", None) if labels is None else labels
     head = _head(architecture, declared, model_class, labels is not None, files.name)
-    for key, allowed in {**_FIXED, **architecture.fixed}.items():
-        if config.get(key) is not None and config[key] not in (*allowed, head.config.get(key)):
-            raise unsupported(where, key, config[key], allowed)
-    published: Settings = {}
-    for option in architecture.options:
-        published[option.ours] = option.read(config, published, where)
+    common = {key: value for key, value in config.items() if (key, value) not in head.config.items()}
+    architecture.read_config(common, where)  # so that a refusal does not wait for the download
 
-    stored = _stored(files, architecture)  # only now, as this may download them
-    published |= {**architecture.settings, **architecture.read(config, stored, where), **head.settings}
+    stored = _stored(files, architecture)
+    if not declared and model_class is None:
+        head = next((each for each in architecture.heads if _stored_labels(each, [], stored)), head)
+    published = {**architecture.read_config(common, where, stored), **head.settings}
     if head.classifier is not None:
         key = head.classifier[1]
         published[key] = _stored_labels(head, declared, stored) or defaults.get(key)
@@ -192,7 +187,7 @@ def _warnings(
     overrides: Settings,
     where: str,
 ) -> list[str]:
-    known = (*_HARMLESS, *_FIXED, *architecture.fixed, *architecture.harmless)
+    known = (*_HARMLESS, *FIXED, *architecture.fixed, *architecture.harmless)
     known += tuple(option.theirs for option in architecture.options)
     warnings = []
     if unknown := [key for key, value in config.items() if value is not None and not _matches(key, known)]:

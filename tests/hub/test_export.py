@@ -8,8 +8,9 @@ from libai import cli, models
 from libai.checkpoint import Checkpointer
 from libai.errors import HubError
 from libai.hub import load_pretrained, load_tokenizer, save_pretrained
+from libai.tokenizer import ByteTokenizer
 from libai.utils import distributed as dist
-from tests.hub.cases import NAMES, TINY, config_of, error, expected, scores, tensors
+from tests.hub.cases import NAMES, TINY, config_of, edited, error, expected, scores, tensors
 from tests.runs import metrics, train
 from tests.tiny.classifier import Classifier
 
@@ -49,6 +50,14 @@ def test_models_made_here(tmp_path, model_class, settings, like, theirs):
     model, (inputs, _) = model_class(DictConfig(settings)), expected(like)
     assert save_pretrained(model, tmp_path) == theirs
     np.testing.assert_allclose(scores(load_pretrained(tmp_path), inputs), scores(model, inputs), atol=1e-5)
+
+
+def test_generation_stops_at_the_runs_own_end_token(tmp_path):
+    source, out = edited("llama", tmp_path / "source"), tmp_path / "out"
+    (source / "generation_config.json").write_text('{"eos_token_id": 2, "top_k": 5}')
+    save_pretrained(load_pretrained(source, vocab_size=257), out, ByteTokenizer(eos_token="<end>"))
+    assert json.loads((out / "generation_config.json").read_text()) == {"eos_token_id": [256, 2], "top_k": 5}
+    assert config_of(out)["eos_token_id"] == 256
 
 
 class OwnForward(models.GPTForPreTraining):

@@ -1,8 +1,10 @@
+import http.server
 import json
 import logging
 import socket
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -107,6 +109,10 @@ def test_a_stored_classifier_is_kept_only_if_it_is_the_one_asked_for(tmp_path):
     assert error(kept, "vit") < 1e-5 and kept.label_names == ["no", "maybe", "yes"]
     other = load_pretrained(TINY / "vit", num_labels=4)
     assert other.pretrained.new == ("head.weight", "head.bias") and other.label_names is None
+    assert (
+        error(load_pretrained(edited("bert-classifier", tmp_path, architectures=None)), "bert-classifier")
+        < 1e-5
+    )
     tagger = edited("bert-classifier", tmp_path, architectures=["BertForTokenClassification"])
     assert load_pretrained(tagger, num_labels=3).pretrained.new == ("classifier.weight", "classifier.bias")
     with pytest.raises(HubError, match="is a BertForTokenClassification.*give num_labels"):
@@ -221,24 +227,41 @@ def test_folders_without_usable_weights(tmp_path):
     refused("must name files that lie beside it")
 
 
+def ask_hub(code, port, cache):
+    """Runs `code` in a new process, as the hub's client reads its address on import."""
+    env = launch_env(
+        dict(HF_ENDPOINT=f"http://127.0.0.1:{port}", HF_HUB_CACHE=cache, HF_HOME=cache, no_proxy="*")
+    )
+    command = [sys.executable, "-c", f"import sys; from libai.hub.files import ModelFiles; {code}"]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+
+
 def test_without_a_network_the_cache_serves_or_the_error_says_so(tmp_path):
     cached = tmp_path / "models--owner--cached"
     edited("gpt2", cached / "snapshots" / ("a" * 40))
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("a" * 40)
     code = (
-        "import sys, libai.hub; from libai.hub.files import ModelFiles; libai.hub.load_tokenizer;"
+        "from libai.hub import load_tokenizer;"
         "print(*ModelFiles('owner/cached').weights(), 'oneflow' in sys.modules); ModelFiles('owner/other')"
     )
     with socket.socket() as closed:  # bound, so that nobody else has the port, but not listening
         closed.bind(("127.0.0.1", 0))
-        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        env = launch_env(dict(HF_ENDPOINT=endpoint, HF_HUB_CACHE=tmp_path, HF_HOME=tmp_path, no_proxy="*"))
-        done = subprocess.run(
-            [sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=60
-        )
+        done = ask_hub(code, closed.getsockname()[1], tmp_path)
     assert done.stdout.endswith("model.safetensors False\n"), done.stderr
     assert "HubUnreachableError: Cannot get config.json of owner/other" in done.stderr
+
+
+def test_a_name_that_the_hub_does_not_have(tmp_path):
+    class Empty(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Empty) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        done = ask_hub("ModelFiles('owner/typo')", server.server_port, tmp_path)
+        server.shutdown()
+    assert "HubError: owner/typo is neither a folder here nor a model that the hub offers" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from libai.config.instantiate import resolve_target
 from libai.config.text import read_text
 from libai.errors import ConfigError
 from libai.hub.architectures import ARCHITECTURES
-from libai.hub.mapping import Architecture, unsupported
 from libai.tokenizer.folder import VOCABULARY_FILES
 
 
@@ -98,17 +97,7 @@ def _read_model_config(job: dict[str, Any]) -> tuple[dict[str, int], dict[str, A
             f"model_config {path} has the model_type {content.get('model_type')!r}, which does not go with the "
             f"model {job['model']}. Correct one of them."
         )
-    return {}, _published(ARCHITECTURES[model_type], content, path)
-
-
-def _published(architecture: Architecture, config: dict[str, Any], where: str) -> dict[str, Any]:
-    for key, allowed in architecture.fixed.items():
-        if config.get(key) not in (None, *allowed):
-            raise unsupported(where, key, config[key], allowed)
-    settings: dict[str, Any] = {}
-    for option in architecture.options:
-        settings[option.ours] = option.read(config, settings, where)
-    return settings | {**architecture.settings, **architecture.read(config, {}, where)}
+    return {}, ARCHITECTURES[model_type].read_config(content, path)
 
 
 def task_of(cfg: Any) -> str:
