@@ -161,6 +161,9 @@ class DefaultTrainer(TrainerBase):
         if train.profile.enabled:
             built.append(OpProfile(train.profile.start_iter, train.profile.iters))
         if evaluates:
+            self.build_evaluator(
+                self.cfg
+            )  # a wrong option or a missing library shows now, not after training
             built.append(
                 hooks.EvalHook(evaluation.eval_period, lambda: self.test(self.cfg, self.test_loader, model))
             )

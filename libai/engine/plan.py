@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from libai.config import try_get_key
+from libai.config.nodes import is_call
 from libai.errors import ConfigError
-from libai.hub.pretrained import recipe_in
+from libai.hub.pretrained import load_pretrained, recipe_in
 from libai.kernels import precision
 from libai.pipeline import build_schedule, stage_owners
 from libai.runtime import plugin
@@ -102,7 +103,12 @@ def _mesh(cfg: Any) -> Mesh:
 
 def _count_layers(cfg: Any, pipelined: bool) -> int | None:
     """The model's layers, as far as its config tells before it is built."""
-    if pipelined and (recipe := recipe_in(cfg.get("model"))):  # only then, as it may download
+    node, name = cfg.get("model"), try_get_key(cfg, "model.name_or_folder")
+    if (
+        name and is_call(node) and target_of(node) is not load_pretrained
+    ):  # a project's own function around it
+        node = dict(_target_=load_pretrained, name_or_folder=name)
+    if pipelined and (recipe := recipe_in(node)):  # only then, as it may download
         return recipe.num_layers
     layers = try_get_key(
         cfg, *(f"model.{at}{key}" for at in ("cfg.", "") for key in ("hidden_layers", "depth"))
