@@ -10,7 +10,14 @@ from omegaconf import DictConfig
 from libai.config import LazyCall
 from libai.data import Instance, build_nlp_test_loader
 from libai.engine import DefaultTrainer
-from libai.evaluation import ClsEvaluator, DatasetEvaluator, PPLEvaluator, inference_on_dataset
+from libai.evaluation import (
+    ClsEvaluator,
+    DatasetEvaluator,
+    F1Evaluator,
+    PPLEvaluator,
+    RegEvaluator,
+    inference_on_dataset,
+)
 from libai.models import GPTForPreTraining, build_model
 from libai.models.utils import GraphBase
 from libai.runtime import flow
@@ -70,6 +77,12 @@ for layout, owners in map(json.loads, sys.argv[1:]):
             results = score(classifying, points, [ClsEvaluator(topk=(1,)), PPLEvaluator()])
             assert results["Acc@1"] == pytest.approx(100 * (scores.argmax(1) == points.y).mean())
             assert results["loss"] == pytest.approx(token_losses(scores, points.y).mean(), rel=1e-5)
+    points = Points(13)
+    y = placed(points.y).to_global(placement=dist.get_layer_placement(-1))
+    predicted = dist.tton(classifier(placed(points.x), y)["prediction_scores"]).argmax(1)
+    results = score(classifier, points, [F1Evaluator("micro"), RegEvaluator()])
+    assert results["f1"] == pytest.approx((predicted == points.y).mean())
+    assert results["pearson"] == pytest.approx(np.corrcoef(predicted, points.y)[0, 1])
     pairs = score(classifier, Named(7), Pairs())
     assert pairs == {f"row {index}": int(label) for index, label in enumerate(Named(7).y)}
 dist.synchronize()
