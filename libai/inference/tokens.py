@@ -37,27 +37,34 @@ def stream_ids(
     `vocab_size` are drawn. The model sees the last `context` tokens, by default its `max_positions`.
     """
     sampling = Sampling(temperature, top_k, top_p)
-    for name, value, least in ("max_new_tokens", max_new_tokens, 0), ("seed", seed, -np.inf):
-        if not isinstance(value, Integral) or value < least:
-            raise ConfigError(f"{name}={value!r} must be a whole number{', 0 or more' * (least == 0)}.")
-    context = getattr(model, "max_positions", None) if context is None else context
+    for name, value in ("max_new_tokens", max_new_tokens), ("seed", seed):
+        if not isinstance(value, Integral) or value < 0:
+            raise ConfigError(f"{name}={value!r} must be a whole number of at least 0.")
+    own_limit = getattr(model, "max_positions", None) if context is None else None
+    context = context or own_limit
     rows = [_checked(prompt, number, context) for number, prompt in enumerate(prompts, 1)]
     sources = None
     if is_encoder_decoder(model):
         if start_id is None:
             raise ConfigError("An encoder-decoder needs start_id, its decoder's first token. T5's is 0.")
         sources, rows = rows, [[start_id] for _ in rows]
+    if (
+        own_limit
+        and max(map(len, rows), default=0) + max_new_tokens - 1 > own_limit
+        and dist.is_main_process()
+    ):
+        logger.warning(
+            "Once a text is over %d tokens long, the model sees only its last %d.", context, context
+        )
     score, stops = scorer_for(model, context, sources), set(stop_ids)
     # A generator of its own for each row, so that its text does not depend on the other prompts.
-    rngs = [np.random.default_rng([seed % 2**64, number]) for number in range(len(rows))]
+    rngs = [np.random.default_rng([seed, number]) for number in range(len(rows))]
 
     def steps() -> Iterator[list[int | None]]:
         live, training = [True] * len(rows), any(module.training for module in model.modules())
         for _ in range(max_new_tokens):
             if not any(live):
                 return
-            if context is not None and max(map(len, rows)) == context + 1:
-                logger.info("From here on the model sees only the last %d tokens, its limit.", context)
             # Entered for each step, so that the caller's code between steps keeps its gradients.
             with evaluation_mode(model) if training else flow.no_grad():
                 scores = score(rows)[:, :vocab_size]
