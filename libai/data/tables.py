@@ -213,7 +213,7 @@ def _find_header(path: Path, lines: list[str], choices: Sequence[Columns]) -> _H
     for columns in (columns for columns in choices if columns not in named):
         places = [int(column) for column in columns]
         for separator in "\t" if "\t" in line else _SEPARATORS:
-            quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+            quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
             cells = next(csv.reader([line[:100_000]], delimiter=separator, quoting=quoting))
             if len(cells) > max(places):
                 return _Header(columns, places, separator, [""] * len(cells), index)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from libai.config import try_get_key
+from libai.config.known_keys import target_of
 from libai.config.nodes import is_call
 from libai.errors import ConfigError
 from libai.hub.pretrained import load_pretrained, recipe_in
@@ -104,9 +105,8 @@ def _mesh(cfg: Any) -> Mesh:
 def _count_layers(cfg: Any, pipelined: bool) -> int | None:
     """The model's layers, as far as its config tells before it is built."""
     node, name = cfg.get("model"), try_get_key(cfg, "model.name_or_folder")
-    if (
-        name and is_call(node) and target_of(node) is not load_pretrained
-    ):  # a project's own function around it
+    # A project may have its own function around load_pretrained.
+    if name and is_call(node) and target_of(node) is not load_pretrained:
         node = dict(_target_=load_pretrained, name_or_folder=name)
     if pipelined and (recipe := recipe_in(node)):  # only then, as it may download
         return recipe.num_layers
