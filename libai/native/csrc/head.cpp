@@ -41,7 +41,7 @@ void HeadLoss(const Head& h, const float* dloss, float* loss, HeadGradients g) {
     }
   }
   if (g.optional_dbias) std::fill_n(g.optional_dbias, h.classes, 0.f);
-  if (scored.empty()) return void(std::fill_n(g.dweight, g.dx ? h.classes * h.width : 0, 0.f));
+  if (scored.empty()) return void(std::fill_n(g.dweight, g.dweight ? h.classes * h.width : 0, 0.f));
 
   const Index count = scored.size(), width = h.width, classes = h.classes;
   const Index most = std::max(kLeastRows, std::min(kMostRows, kMostLogits / std::max<Index>(1, classes)));
@@ -59,12 +59,12 @@ void HeadLoss(const Head& h, const float* dloss, float* loss, HeadGradients g) {
     ForRows(rows, width, [&](Index r) { std::copy_n(h.x + at[r] * width, width, tokens + r * width); });
     MultiplyOnThreads({rows, classes, width, 1, x, weight.T(), 0, logits, stride});
     ForRows(rows, classes, [&](Index r) {
-      const float* factor = !g.dx ? nullptr : dloss ? dloss + at[r] : &one;
+      const float* factor = !g.dweight ? nullptr : dloss ? dloss + at[r] : &one;
       const float value = ScoreToken(h, h.labels[at[r]], factor, logits + r * stride);
       if (loss) loss[at[r]] = value;
       std::fill(logits + r * stride + classes, logits + (r + 1) * stride, 0.f);
     });
-    if (!g.dx) continue;
+    if (!g.dweight) continue;
     MultiplyOnThreads({classes, width, rows, 1, dlogits.T(), x, first ? 1.f : 0.f, g.dweight, width});
     MultiplyOnThreads({rows, width, classes, 1, dlogits, weight, 0, tokens, width});
     ForRows(rows, width, [&](Index r) { std::copy_n(tokens + r * width, width, g.dx + at[r] * width); });

@@ -1,0 +1,118 @@
+// Calls all of compute.h on odd and empty shapes, for the sanitizers to watch. Each array is a heap block of
+// exactly its size: inside OneFlow's memory pool they would not see an overrun.
+#include <cstdio>
+#include <memory>
+#include <random>
+
+#include "compute.h"
+
+using namespace libai;
+
+std::mt19937 generator(0);
+std::vector<std::shared_ptr<void>> arrays;
+
+Index Pick(std::vector<Index> choices) { return choices[generator() % choices.size()]; }
+
+template<typename T>
+T* Array(Index n, int least, int range) {
+  T* values = new T[n];
+  arrays.emplace_back(values, [](void* p) { delete[] static_cast<T*>(p); });
+  for (Index i = 0; i < n; ++i) values[i] = T(least + int(generator() % range));
+  return values;
+}
+float* F(Index n) { return Array<float>(n, -2, 5); }
+float* Perhaps(Index n) { return generator() % 2 ? F(n) : nullptr; }
+
+// In place of the BLAS, which the sanitizers cannot see into.
+template<typename T>
+void PlainGemm(int, int trans_a, int trans_b, int m, int n, int k, float alpha, const T* a, int lda, const T* b,
+               int ldb, float beta, float* c, int ldc) {
+  for (int i = 0; i < m; ++i) {
+    for (int j = 0; j < n; ++j) {
+      float sum = 0;
+      for (int l = 0; l < k; ++l) {
+        sum += float(a[trans_a == kPlain ? i * lda + l : l * lda + i]) * b[trans_b == kPlain ? l * ldb + j : j * ldb + l];
+      }
+      c[i * ldc + j] = alpha * sum + (beta ? beta * c[i * ldc + j] : 0);
+    }
+  }
+}
+
+Shard Unsplit(Dims dims) { return {dims, Dims(dims.size()), dims}; }
+
+void Rows(Index rows, Index n) {
+  const Index all = rows * n;
+  Add(all, {F(all), F(all)}, F(all));
+  Add(all, {F(all), F(all), F(all)}, F(all));
+  Scale(all, 2, F(all), F(all));
+  BiasAdd(rows, n, 1, F(all), F(n), F(all));
+  BiasAdd(rows, n, 3, F(3 * all), F(n), F(3 * all));
+  Gelu(rows, n, F(all), Perhaps(n), F(all));
+  GeluGrad(rows, n, F(all), Perhaps(n), F(all), F(all));
+  TanhGelu(all, F(all), F(all));
+  TanhGeluGrad(all, F(all), F(all), F(all));
+  SwiGlu(all, F(all), F(all), F(all));
+  SwiGluGrad(all, F(all), F(all), F(all), F(all), F(all));
+  Sgd(all, {1, 1, 1, 1, 1}, F(all), F(all));
+  Adam(all, {1, 1, 1, 1, 1}, {0.9, 0.9, 1, 1, 1, F(all), F(all), Perhaps(all)}, F(all), F(all));
+  Sum({rows, 2, n}, {true, false, true}, F(2 * all), F(2));
+  SumRows(rows, n, n, F(all), F(n));
+  SumOfPowers(all, 2, F(all));
+  LayerNorm(rows, n, 1e-5, F(all), Perhaps(n), Perhaps(n), F(all), Perhaps(rows), F(rows));
+  const NormInput norm{rows, n, F(all), Perhaps(rows), F(rows), F(all)};
+  LayerNormGrad(norm, Perhaps(n), Perhaps(all), F(all));
+  LayerNormParamGrad(norm, Perhaps(n), Perhaps(n));
+  Softmax(rows, n, F(all), F(all));
+  SoftmaxGrad(rows, n, F(all), F(all), F(all));
+  Dropout({5, 1, 7, Pick({0, 1 << 30}), 2}, Unsplit({rows, n}), F(all), Perhaps(n), Perhaps(all), F(all));
+  CopyRows(rows, n, F(2 * all), 2 * n, F(all), n);
+  Permute({rows, 3, n}, {2, 0, 1}, F(3 * all), F(3 * all));
+  Rotate({rows, 2, 3, 2 * n, Array<Index>(2 * rows, -3, 99999), false, 1e4, 1}, F(12 * all), F(12 * all));
+}
+
+void Losses(Index rows, Index classes, Index width) {
+  const Index* labels = Array<Index>(rows, -1, classes + 2);  // from unscored to beyond the vocabulary
+  auto* summaries = reinterpret_cast<LogitSummary*>(F(3 * rows));
+  auto* normalisers = reinterpret_cast<Normaliser*>(F(2 * rows));
+  const float* logits = F(rows * classes);
+  SummariseLogits(rows, Unsplit({rows, classes}), 1, logits, labels, summaries);
+  CrossEntropy(rows, 1, classes, summaries, labels, F(rows), normalisers);
+  CrossEntropyGrad(rows, Unsplit({rows, classes}), logits, labels, normalisers, F(rows), F(rows * classes));
+
+  const Head head{rows, width, classes, F(rows * width), F(classes * width), Perhaps(classes), labels};
+  const auto gradients = [&] {
+    return HeadGradients{F(rows * width), F(classes * width), head.optional_bias ? F(classes) : nullptr};
+  };
+  HeadLoss(head, nullptr, F(rows), {});
+  HeadLoss(head, nullptr, F(rows), gradients());
+  HeadLossGrad(head, Array<float>(rows, 1, Pick({1, 2})), gradients(), gradients());
+}
+
+void Attentions(Index batch, Index queries, Index keys, Index groups, Index width) {
+  const Index heads = groups * Pick({1, 2}), own = batch * queries * heads * width, seen = batch * keys * groups * width;
+  const DropoutKey dropout{5, 1, 7, 1 << 30, 2};
+  const Index area = heads * queries * keys, mask_rows = Pick({1, queries});
+  Attention a{Unsplit({batch, queries, heads, width}), keys, groups, width, width, F(own), F(seen), F(seen), Perhaps(area)};
+  a.optional_mask = generator() % 3 ? Array<bool>(batch * mask_rows * keys, 0, Pick({1, 2})) : nullptr;
+  a.mask_batch_stride = mask_rows * keys;
+  a.mask_query_stride = mask_rows == 1 ? 0 : keys;
+  a.causal = queries <= keys && generator() % 2;
+  a.scale = 0.5;
+  a.optional_dropout = generator() % 2 ? &dropout : nullptr;
+  Attend(a, F(own));
+  AttendGrad(a, F(own), {F(own), F(seen), F(seen), a.optional_bias ? F(area) : nullptr});
+}
+
+int main(int argc, char**) {
+  UseThreads(2);
+  UseBlas(PlainGemm<float>);
+  if (argc > 1) Scale(64, 2, F(63), F(64));  // a fault, to show that one would be seen
+  for (int round = 0; round < 40; ++round) {
+    UseBfloat16(round % 3 ? nullptr : PlainGemm<uint16_t>);
+    Rows(Pick({0, 1, 3, 70}), Pick({0, 1, 7, 16, 33, 257}));
+    Losses(Pick({0, 1, 5, 600}), Pick({1, 16, 37}), Pick({1, 9}));
+    Attentions(Pick({0, 1, 2}), Pick({0, 1, 33, 130}), Pick({1, 9, 131}), Pick({1, 2}), Pick({1, 5}));
+    arrays.clear();
+  }
+  std::puts("no faults");
+}
