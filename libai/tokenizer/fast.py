@@ -99,7 +99,7 @@ class FastTokenizer(PreTrainedTokenizer):
             self.backend.encode_special_tokens = False
 
     def _tokenize(self, text: str) -> list[str]:
-        return [self.backend.id_to_token(index) for index in self._run([text])[0]]
+        return [self._convert_id_to_token(index) for index in self._run([text])[0]]
 
     def tokenize(self, text: str) -> list[str]:
         return (
@@ -140,7 +140,11 @@ class FastTokenizer(PreTrainedTokenizer):
     # Ids to text
 
     def _convert_id_to_token(self, index: int) -> str:
-        return self.backend.id_to_token(index)
+        if (token := self.backend.id_to_token(index)) is None:
+            raise DataError(
+                f"The vocabulary skips id {index}. Do the tokenizer and the model belong together?"
+            )
+        return token
 
     def convert_tokens_to_string(self, tokens: Sequence[str]) -> str:
         decoder = self.backend.decoder

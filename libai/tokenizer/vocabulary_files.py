@@ -66,7 +66,7 @@ def read_token_ids(path: PathLike) -> dict[str, int]:
 
 def read_merges(path: PathLike, vocab: dict[str, int]) -> list[tuple[str, str]]:
     """A `merges.txt`: two tokens a line, in order of priority."""
-    merges = []
+    merges: list[tuple[str, str]] = []
     for number, line in enumerate(read_whole(path).split("\n"), 1):
         parts = line.split()
         if not parts or (not merges and line.startswith("#version")):
@@ -77,6 +77,14 @@ def read_merges(path: PathLike, vocab: dict[str, int]) -> list[tuple[str, str]]:
                 "third. Check that the two files belong together."
             )
         merges.append((parts[0], parts[1]))
+    # Each token of a BPE is a character, a special token or the result of a merge.
+    made = {first + second for first, second in merges}
+    unreachable = sum(len(token) > 1 and token not in made for token in vocab)
+    if unreachable > max(100, len(vocab) // 20) or (not merges and unreachable):
+        raise DataError(
+            f"The {len(merges)} merges of {path} cannot make {unreachable} of the vocabulary's tokens. Is the "
+            "file cut short, or from another model?"
+        )
     return merges
 
 

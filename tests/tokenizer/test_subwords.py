@@ -164,6 +164,7 @@ def test_a_vocabulary_as_editors_save_it(tmp_path, encoding, newline):
         (GPT2Tokenizer, "vocab.json", b'{"a": 0,', "vocab.json: .* line 1"),
         (GPT2Tokenizer, "vocab.json", b'{"a": 0, "b": 2}', "ids from 0 up"),
         (GPT2Tokenizer, "merges.txt", b"a b\nb a", "Line 2 .* belong together"),
+        (GPT2Tokenizer, "merges.txt", b"", "cut short"),
         (T5Tokenizer, "spiece.model", b"not a model", "not a SentencePiece model"),
     ],
 )
