@@ -104,13 +104,13 @@ def fill(state: Mapping[str, Any], links: Mapping[str, Link], stored: Mapping[st
         views = {name: stored[name].view() for name in set(link.names)}
         for piece in link.pieces(shard.shape[0]):
             values, dtype = views[piece.name], stored[piece.name].dtype
-            values = (values.T if link.transposed else values)[piece.theirs : piece.theirs + piece.count]
+            values = (values.T if link.transposed else values)[piece.theirs : piece.theirs + piece.length]
             rows = (slice(piece.ours, piece.ours + len(values)), *boxes.whole(shard.shape[1:]))
             if (own := boxes.overlap(rows, shard.box)) is not None:
                 for box in boxes.split(own, _BLOCK):
                     block = convert(values[boxes.within(box, rows)], dtype, shard.dtype)
                     shard.array[boxes.within(box, shard.box)] = block
-            if len(values) < piece.count:
+            if len(values) < piece.length:
                 _fill_added_rows(shard, values, dtype)
 
 

@@ -37,7 +37,7 @@ class ModelLoaderHuggerFace:
         self.pretrained_model_path, self.kwargs = pretrained_model_path, kwargs
 
     def load(self) -> nn.Module:
-        model_class = resolve_target(self.model["_target_"]) if is_call(self.model) else self.model
+        model_class: Any = resolve_target(self.model["_target_"]) if is_call(self.model) else self.model
         own: Mapping = self.libai_cfg or {}
         overrides = dict(self.kwargs)
         files = ModelFiles(self.pretrained_model_path, overrides.pop("revision", None))

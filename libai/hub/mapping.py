@@ -11,16 +11,18 @@ from libai.errors import HubError
 
 Settings = dict[str, Any]
 # As `Architecture.fixed`, for all of them.
-FIXED = dict(quantization_config=(None,), pruned_heads=({},), add_cross_attention=(False,), auto_map=(None,))
+FIXED: dict[str, tuple] = dict(
+    quantization_config=(None,), pruned_heads=({},), add_cross_attention=(False,), auto_map=(None,)
+)
 
 
 class Piece(NamedTuple):
-    """`count` rows that begin at `ours` in our tensor and at `theirs` in the tensor `name`."""
+    """`length` rows that begin at `ours` in our tensor and at `theirs` in the tensor `name`."""
 
     name: str
     ours: int
     theirs: int
-    count: int
+    length: int
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def unsupported(where: str, key: str, value: Any, allowed: Iterable[Any]) -> Hub
 class Head:
     """One of our classes, and the classes of theirs that compute the same. Export names the first."""
 
-    ours: type
+    ours: Any
     theirs: tuple[str, ...]
     body: str  # the attribute that holds the base model; "" if the class is the base model
     links: tuple[Link, ...] = ()  # by full names on both sides
