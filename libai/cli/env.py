@@ -10,8 +10,18 @@ from pathlib import Path
 
 import libai
 
-_PACKAGES = ("oneflow", "numpy", "protobuf", "omegaconf", "safetensors", "fsspec", "scipy-openblas32", "mkl")
-_PACKAGES += ("huggingface_hub", "tokenizers")
+_PACKAGES = (
+    "oneflow",
+    "numpy",
+    "protobuf",
+    "omegaconf",
+    "safetensors",
+    "fsspec",
+    "scipy-openblas32",
+    "mkl",
+    "huggingface_hub",
+    "tokenizers",
+)
 _FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16")
 # By name, so that no credentials end up in a bug report.
 _VARIABLES = re.compile(

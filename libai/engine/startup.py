@@ -44,8 +44,10 @@ def default_setup(cfg: Any, args: Any = None) -> None:
     """Check `cfg`, put its layout in force, take the output folder, and start the log. Every rank calls this."""
     global _start
     failure.install()
-    flags = ("resume", "eval_only", "fast_dev_run", "dry_run")
-    _start = _Start(*(bool(getattr(args, flag, False)) for flag in flags))  # type: ignore[arg-type]
+    flags: dict[str, Any] = {
+        flag: bool(getattr(args, flag, False)) for flag in ("resume", "eval_only", "fast_dev_run", "dry_run")
+    }
+    _start = _Start(**flags)
     if _start.dry_run and _start.eval_only:
         raise ConfigError("--dry-run tries a training run, so it does not go with --eval-only. Drop one.")
     sections = ("model", "dataloader", "train", "graph") + ("optim",) * (not _start.eval_only)

@@ -29,9 +29,10 @@ def read_curves(path: Path) -> tuple[dict[str, Curve], list[str]]:
             # A line without an end is one that a live run is writing, or that a kill has torn.
             damaged += sum(row is None and line.endswith("\n") for row, line in parsed)
             rows = [row for row, _ in parsed if row is not None]
+            iterations = np.array([row["iteration"] for row in rows], np.float64)
             for name in sorted(set().union(*rows) - {"iteration"}):
                 if name in parts or len(parts) < MAX_CURVES:
-                    parts[name].append(_points(rows, name))
+                    parts[name].append(_points(iterations, [row.get(name, "") for row in rows]))
                 else:
                     crowded = True
     curves = {name: _thinned(np.concatenate(parts.pop(name), axis=1)) for name in list(parts)}
@@ -48,10 +49,12 @@ def _row(line: str) -> dict[str, Any] | None:
         return None
 
 
-def _points(rows: list[dict[str, Any]], name: str) -> np.ndarray:
-    """[iterations, values] of the rows in which `name` is a number or null."""
-    rows = [row for row in rows if (value := row.get(name, "")) is None or _is_number(value)]
-    return np.array([[row["iteration"] for row in rows], [row[name] for row in rows]], np.float64)
+def _points(iterations: np.ndarray, values: list[Any]) -> np.ndarray:
+    """[iterations, values], where the value is a number or null."""
+    if set(map(type, values)) != {float}:  # most columns need no sifting, which is slow
+        kept = [i for i, value in enumerate(values) if value != "" and (value is None or _is_number(value))]
+        iterations, values = iterations[kept], [values[i] for i in kept]
+    return np.stack([iterations, np.array(values, np.float64)])
 
 
 def _is_number(value: Any) -> bool:

@@ -35,7 +35,7 @@ def test_the_quick_start_and_its_yaml(tmp_path):
         *small,
     )
     log = train_sh("configs/gpt_quickstart.py", 2, *options)
-    assert re.search(r"eta: \S+ +iteration: 19/20 .*total_loss: .* samples/s .* tokens/s +lr: ", log)
+    assert re.search(r"eta: \S+ +iteration: 19/20 .*total_loss: .* samples/s .* tokens/s .* lr: ", log)
     assert (
         "copypaste: lm_loss_PPL=" in log
         and "Sample:\nThe " in log

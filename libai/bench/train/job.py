@@ -21,8 +21,15 @@ from libai.errors import ConfigError
 
 MODELS = ("gpt", "bert", "llama", "t5")
 DATASETS = ("train_dataset", "validation_dataset", "test_dataset")
-SIZES = ("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size", "num_key_value_heads")
-SIZES += ("vocab_size", "max_position_embeddings")  # type: ignore[assignment]
+SIZES = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "ffn_hidden_size",
+    "num_key_value_heads",
+    "vocab_size",
+    "max_position_embeddings",
+)
 MOCK, BYTES = "mock", "byte"
 STARTUP_TIMEOUT_MS = 600_000
 

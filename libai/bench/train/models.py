@@ -64,6 +64,8 @@ def model_settings(cfg: Any, job: dict[str, Any]) -> dict[str, Any]:
         raise ConfigError(
             f"The job sets {lacking[0]}, which the model {job['model']} does not have. Remove it."
         )
+    if "num_layers" in sizes and "decoder_layers" in published:
+        published["decoder_layers"] = None  # as many as the encoder
     if job["model"] in MODELS and not published:
         sizes = {size: value for size, value in _implied(job, sizes).items() if size in keys} | sizes
     return {f"model.cfg.{key}": value for key, value in published.items()} | {
@@ -83,7 +85,7 @@ def _implied(job: dict[str, Any], sizes: dict[str, int]) -> dict[str, int | None
     return implied
 
 
-def _read_model_config(job: dict[str, Any]) -> tuple[dict[str, int], dict[str, Any]]:
+def _read_model_config(job: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Sizes in the job's own terms, or else the settings that a Hugging Face config.json stands for."""
     if (path := job.get("model_config")) is None:
         return {}, {}

@@ -55,7 +55,7 @@ def build_config(job: dict[str, Any], folder: Path) -> Any:
 
 
 def _layout(job: dict[str, Any]) -> dict[str, Any]:
-    layout = {}
+    layout: dict[str, Any] = {}
     if parallel := job.get("parallel"):
         layout.update(data_parallel_size=parallel["dp"], tensor_parallel_size=parallel["tp"])
         layout.update(pipeline_parallel_size=parallel["pp"]["size"], sequence_parallel=parallel["sp"] > 0)
