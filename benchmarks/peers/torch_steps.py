@@ -5,6 +5,7 @@ import os
 import sys
 
 import torch
+import torch._inductor.compile_fx  # now, so that the compiler's code does not count as the model's memory
 from torch import distributed, nn
 
 from benchmarks.peers.torch_models import MODELS
