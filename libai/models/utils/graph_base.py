@@ -1,5 +1,6 @@
 """A model's forward pass, or forward and backward passes of a whole update, as a static graph."""
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -29,6 +30,15 @@ from libai.utils import distributed as dist
 
 logger = logging.getLogger(__name__)
 _kept_until_exit: list[nn.Graph] = []
+
+
+@atexit.register  # after OneFlow's handler, so it runs first
+def _close_graphs() -> None:
+    """Closing a graph is collective. Python's own order differs, and hangs, once ranks import different modules."""
+    if _kept_until_exit:
+        flow._oneflow_internal.eager.Sync()
+    for graph in _kept_until_exit:
+        graph._c_nn_graph = None
 
 
 class GraphBase(nn.Graph):
