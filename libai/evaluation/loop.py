@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from libai.evaluation.base import DatasetEvaluator, DatasetEvaluators
 from libai.layers.adopt import map_tensors
 from libai.layers.micro_batch import count_rows
@@ -64,7 +66,10 @@ def inference_on_dataset(
                         [rank * (rows // ranks) + i for rank, n in enumerate(counts) for i in range(n)],
                     )
                     rows = sum(counts)
-            inputs, outputs = _gathered(fields, run_model(model if rows == full else for_short, fields))
+            if rows < ranks:
+                inputs, outputs = _run_on_copies(for_short, fields, rows, ranks)
+            else:
+                inputs, outputs = _gathered(fields, run_model(model if rows == full else for_short, fields))
             if dist.is_main_process():
                 evaluator.process(inputs, outputs)
             if seen:
@@ -101,3 +106,32 @@ def _gathered(fields: Mapping[str, Any], outputs: Outputs) -> tuple[dict[str, An
     weights = dict(zip(outputs.weights, sum_over_ranks(list(outputs.weights.values())), strict=True))
     inputs, results = map_tensors(lambda x: dist.tensor_to_rank0(x, "cpu", to_local=True), (fields, outputs))
     return inputs, Outputs(results, weights)
+
+
+def _run_on_copies(
+    model: Any, fields: Mapping[str, Any], rows: int, copies: int
+) -> tuple[dict[str, Any], Outputs]:
+    """OneFlow cannot split fewer rows than ranks, which a model's own `to_global` may ask for.
+
+    So the rows are repeated. A second run, on twice as many, shows which outputs grow with the batch.
+    """
+    batches = [_take(fields, list(range(rows)) * count) for count in (copies, 2 * copies)]
+    once, twice = (_gathered({}, run_model(model, batch))[1] for batch in batches)
+
+    def single(x: Any, doubled: Any) -> Any:
+        if isinstance(x, Mapping):
+            return {key: single(x[key], doubled[key]) for key in x}
+        if isinstance(x, list | tuple):
+            return x[: len(x) // copies] if len(doubled) > len(x) else type(x)(map(single, x, doubled))
+        if isinstance(x, flow.Tensor) and x.shape != doubled.shape:
+            sizes = zip(x.shape, doubled.shape, strict=True)
+            return x[tuple(slice(n if n == m else n // copies) for n, m in sizes)]
+        if isinstance(x, flow.Tensor):
+            a, b = shards.read_local(x), shards.read_local(doubled)
+            return flow.tensor(np.where(np.isclose(b, 2 * a), a / copies, a).astype(a.dtype))
+        return x / copies if isinstance(x, int | float) and doubled == 2 * x else x  # a sum, and not a mean
+
+    inputs, _ = _gathered(fields, Outputs({}))
+    if not dist.is_main_process():
+        return inputs, once
+    return inputs, Outputs(single(once, twice), {key: count / copies for key, count in once.weights.items()})

@@ -53,6 +53,29 @@ class Pairs(DatasetEvaluator):
         return self.labels
 
 
+class Splitting(flow.nn.Module):
+    """Splits its rows among the data ranks itself, and returns rows, a mean and a sum."""
+
+    def forward(self, x, labels):
+        x = x.to_global(sbp=dist.get_hidden_sbp())
+        return {"x": x, "mean": x.mean(), "sum": x.sum()}
+
+
+class Totals(DatasetEvaluator):
+    def reset(self):
+        self.totals = np.zeros(3)
+
+    def process(self, inputs, outputs):
+        self.totals += (
+            outputs["x"].sum().item(),
+            outputs["mean"].item() * inputs["x"].numel(),
+            outputs["sum"].item(),
+        )
+
+    def evaluate(self):
+        return dict(enumerate(self.totals))
+
+
 def score(model, dataset, evaluators):
     loader, batch = build_nlp_test_loader(dataset, 4, num_workers=0), 4 * dist.get_data_parallel_size()
     return inference_on_dataset(model, loader, batch, 1e5, DefaultTrainer.get_batch, "cuda", evaluators)
@@ -70,6 +93,9 @@ for layout, owners in map(json.loads, sys.argv[1:]):
         points = Points(size)
         y = placed(points.y).to_global(placement=dist.get_layer_placement(-1))
         scores = dist.tton(classifier(placed(points.x), y)["prediction_scores"]).astype(np.float64)
+        assert list(score(Splitting(), points, Totals()).values()) == pytest.approx(
+            [points.x.sum()] * 3, abs=1e-5
+        )
         for language_model, classifying in (gpt, classifier), graphs[-2:]:
             assert score(language_model, Tokens(size), PPLEvaluator())["lm_loss_PPL"] == pytest.approx(
                 perplexity, rel=1e-5
