@@ -3,6 +3,7 @@
 It runs the real trainer with its default settings. A turn says "step", or "product" for one large matrix product.
 """
 
+import functools
 import os
 import sys
 from pathlib import Path
@@ -52,7 +53,9 @@ def model_config(w: Workload) -> object:
     if w.family == "llama":
         cfg.num_key_value_heads = w.key_value_heads
         return model
-    cfg.update(num_labels=w.classes, apply_residual_post_layernorm=True, num_tokentypes=0)
+    cfg.update(
+        num_labels=w.classes, apply_residual_post_layernorm=True, num_tokentypes=0, add_binary_head=False
+    )
     return LazyCall(BertForClassification)(cfg=cfg)
 
 
@@ -63,6 +66,8 @@ def main(name: str, folder: str, *options: str) -> None:
     turns = Turns(folder, dist.get_rank())
     trainer = Unsaved(LazyConfig.apply_overrides(cfg, list(options)))
 
+    square = functools.cache(lambda: flow.ones(PRODUCT_SIDE, PRODUCT_SIDE))
+
     def wait_for_turn(_: object) -> None:
         while True:
             shards.wait_for_ops()
@@ -70,9 +75,8 @@ def main(name: str, folder: str, *options: str) -> None:
                 return
             if not word:
                 os._exit(0)
-            square = flow.ones(PRODUCT_SIDE, PRODUCT_SIDE)
             for _ in range(PRODUCTS):
-                flow.matmul(square, square)
+                flow.matmul(square(), square())
 
     trainer.register_hooks([hooks.CallbackHook(before_train=wait_for_turn, after_step=wait_for_turn)])
     trainer.train()

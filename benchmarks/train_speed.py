@@ -8,7 +8,8 @@ import sys
 from benchmarks.measure import HERE, Stepper, print_header, print_row
 from benchmarks.workloads import PRODUCT_SIDE, PRODUCTS, WORKLOADS
 
-MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}  # keep freed memory
+# Keep freed memory, and ask for huge pages, as our own allocator does.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000", "THP_MEM_ALLOC_ENABLE": "1"}
 MEMORY_OF = "LiBai graph", "LiBai eager", "PyTorch eager"
 Seconds = dict[str, list[float]]
 
@@ -31,13 +32,14 @@ def start_peer(
 def alternate(
     turns: dict[str, tuple[Stepper, str]], args: argparse.Namespace
 ) -> tuple[Seconds, dict[str, float]]:
-    """The seconds of each one's steps after the first, and the peak memory of two steps."""
+    """The seconds of each one's steps after two that warm up, and the peak memory of those two."""
     seconds: Seconds = {name: [] for name in turns}
     peaks = {}
     for name, (stepper, word) in turns.items():
         stepper.turn(word)
-        if name in MEMORY_OF:  # now, before a compiler runs in the same process
-            peaks[name] = stepper.turn(word)["peak_mib"]
+        peak = stepper.turn(word)["peak_mib"]
+        if name in MEMORY_OF:  # the others share a process with a compiler, or keep what they free
+            peaks[name] = peak
     while len(seconds[name]) < args.rounds or sum(map(sum, seconds.values())) < args.seconds:
         for name, (stepper, word) in turns.items():
             seconds[name].append(stepper.turn(word)["seconds"])
@@ -87,10 +89,8 @@ def two_ranks(name: str, args: argparse.Namespace) -> None:
             for mode in "graph", "eager":
                 turns[f"LiBai {mode}, {ranks}"] = start_ours(stack, name, ranks, mode, ranks=ranks), "step"
         for suffix, env in ("", {}), (", malloc", MALLOC):
-            turns[f"PyTorch DDP{suffix}"] = (
-                start_peer(stack, args.torch_python, name, 2, env, ranks=2),
-                "eager",
-            )
+            peer = start_peer(stack, args.torch_python, name, 2, env, ranks=2)
+            turns.update({f"PyTorch DDP {mode}{suffix}": (peer, mode) for mode in ("eager", "compiled")})
         seconds, _ = alternate(turns, args)
     best = min((steps for who, steps in seconds.items() if who.startswith("PyTorch")), key=statistics.median)
     for who, steps in seconds.items():

@@ -31,9 +31,10 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
 
 
 def runs_as(module: Any, kind: type[nn.Module]) -> bool:
-    """Whether calling `module`, or a graph's proxy of it, runs `kind.forward` rather than a user's own."""
+    """Whether calling `module`, or a graph's proxy of it, runs just `kind.forward`, with no code of a user's."""
     origin = module.to(nn.Module) if isinstance(module, nn.graph.Proxy) else module
-    return getattr(origin.forward, "__func__", None) is kind.forward
+    hooked = origin._forward_hooks or origin._forward_pre_hooks
+    return not hooked and getattr(origin.forward, "__func__", None) is kind.forward
 
 
 def moved(value: Any, placement: Any) -> Any:

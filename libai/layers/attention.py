@@ -12,6 +12,7 @@ from libai.layers.dropout import Dropout, check_probability
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.linear import Linear
 from libai.layers.micro_batch import dropout_key
+from libai.layers.residual import finish_branch
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 from libai.utils.logger import log_first_n
@@ -198,10 +199,7 @@ class MultiheadAttention(nn.Module):
             dropout_key=dropout_key(parts[0]) if dropout_p else None,
         ).flatten(2)
         y, bias = self.dense(context if self.heads_are_split else sharding.replicate(context))
-        if residual is not None:
-            output = self.output_dropout.add(y, bias, residual)
-        else:
-            output = self.output_dropout(y if bias is None else kernels.bias_add(y, bias))
+        output = finish_branch(y, bias, self.output_dropout, residual)
         return (output, (parts[1].transpose(1, 2), parts[2].transpose(1, 2))) if use_cache else output
 
     def extra_repr(self) -> str:

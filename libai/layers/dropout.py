@@ -24,10 +24,5 @@ class Dropout(nn.Module):
     def forward(self, x: flow.Tensor) -> flow.Tensor:
         return dropout(x, self.p, self.training)
 
-    def add(self, x: flow.Tensor, bias: flow.Tensor | None, residual: flow.Tensor) -> flow.Tensor:
-        """`residual + self(x + bias)`, in one pass."""
-        p = self.p if self.training else 0.0
-        return kernels.bias_dropout_add(x, bias, residual, p, dropout_key(x) if p else None)
-
     def extra_repr(self) -> str:
         return f"p={self.p}"

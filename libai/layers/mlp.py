@@ -6,6 +6,7 @@ from libai.layers.adopt import runs_as
 from libai.layers.dropout import Dropout, check_probability, dropout
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.linear import Linear
+from libai.layers.residual import finish_branch
 from libai.runtime import flow, nn
 
 
@@ -69,4 +70,4 @@ class MLP(nn.Module):
     def forward(self, hidden_states: flow.Tensor, *, residual: flow.Tensor | None = None) -> flow.Tensor:
         inner = dropout(self._inner(hidden_states), self.activation_dropout_prob, self.training)
         y, bias = self.dense_4h_to_h(inner)
-        return self.dropout(_plus(y, bias)) if residual is None else self.dropout.add(y, bias, residual)
+        return finish_branch(y, bias, self.dropout, residual)

@@ -114,7 +114,9 @@ class TransformerLayer(nn.Module):
         residual = normed if self.apply_residual_post_layernorm else x
         # Our own branches add the residual in the pass that adds their bias. A user's need not take one.
         ours = runs_as(branch, MultiheadAttention) or runs_as(branch, MLP)
-        fused = ours and not (self.training and getattr(self.drop_path, "drop_prob", True))
+        fused = (
+            ours and runs_as(self.drop_path, DropPath) and not (self.training and self.drop_path.drop_prob)
+        )
         result = branch(normed, *args, **options, **({"residual": residual} if fused else {}))
         y, cache = result if options.get("use_cache") else (result, ())
         return y if fused else residual + self.drop_path(y), tuple(cache)

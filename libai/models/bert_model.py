@@ -18,7 +18,7 @@ from libai.layers.class_loss import class_loss
 from libai.layers.initializers import InitMethod
 from libai.layers.sharding import gather_weight
 from libai.models.utils.heads import class_head, class_outputs, lm_outputs
-from libai.models.utils.keywords import arguments_in, keywords_from
+from libai.models.utils.keywords import arguments_in, keywords_from, name_unread
 from libai.models.utils.sequences import check_ids, kernel_mask, position_rows, position_table, token_at
 from libai.models.utils.weight_init import block_init_methods, init_method_normal
 from libai.runtime import flow, nn
@@ -191,6 +191,11 @@ class BertPreTrainingHeads(nn.Module):
         self.lm_logits = LMLogits(settings["vocab_size"], bias=True)
 
 
+def name_other_heads(model: nn.Module, cfg: Any, *own_keys: str) -> None:
+    """Say which of the heads' keys `cfg` sets in vain."""
+    name_unread(type(model), [key for key in HEAD_KEYS if cfg.get(key) and key not in own_keys])
+
+
 def _require_pooler(encoder: BertModel, head: str) -> None:
     if encoder.pooler is None:
         raise ConfigError(f"{head} reads the pooled first token, so it needs add_pooling_layer=True.")
@@ -203,6 +208,7 @@ class BertForPreTraining(nn.Module):
     def __init__(self, cfg: Any) -> None:
         super().__init__()
         self.bert = BertModel(cfg)
+        name_other_heads(self, cfg, "add_binary_head")
         if add_binary_head := cfg.get("add_binary_head", True):
             _require_pooler(self.bert, "add_binary_head=True")
         self.cls_head = BertPreTrainingHeads(self.bert.settings, add_binary_head)
@@ -238,6 +244,7 @@ class EncoderClassifier(nn.Module):
     def __init__(self, name: str, encoder: BertModel, cfg: Any) -> None:
         super().__init__()
         _require_pooler(encoder, "A classifier")
+        name_other_heads(self, cfg, "num_labels", "classifier_dropout")
         self.add_module(name, encoder)
         self.encoder_name, self.num_labels, settings = name, cfg.get("num_labels"), encoder.settings
         own_dropout = cfg.get("classifier_dropout")

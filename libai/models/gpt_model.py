@@ -20,9 +20,9 @@ from libai.models.utils.keywords import arguments_in, keywords_from
 from libai.models.utils.sequences import (
     check_ids,
     decoding_mask,
+    decoding_positions,
     position_rows,
     position_table,
-    positions_in,
     token_at,
 )
 from libai.models.utils.weight_init import block_init_methods, init_method_normal
@@ -145,7 +145,7 @@ class GPTModel(nn.Module):
         cache: Cache | None = None,
     ) -> flow.Tensor:
         mask = decoding_mask(attention_mask, input_ids, cache)
-        x = self.embeddings(input_ids, positions_in(attention_mask) if positions is None else positions)
+        x = self.embeddings(input_ids, decoding_positions(positions, attention_mask, input_ids, cache))
         return self.transformer(x, mask, cache)
 
     def forward(self, input_ids: flow.Tensor, attention_mask: flow.Tensor | None = None) -> flow.Tensor:

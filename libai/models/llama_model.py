@@ -7,7 +7,7 @@ from libai.layers import AttnMaskType, RMSLayerNorm, TransformerLayer, VocabEmbe
 from libai.layers.attention import Cache
 from libai.models.utils.heads import lm_outputs, vocabulary_head
 from libai.models.utils.keywords import arguments_in, keywords_from
-from libai.models.utils.sequences import check_ids, decoding_mask, positions_in, token_at
+from libai.models.utils.sequences import check_ids, decoding_mask, decoding_positions, token_at
 from libai.models.utils.weight_init import block_init_methods, init_method_normal
 from libai.runtime import flow, nn
 
@@ -82,7 +82,7 @@ class LlamaModel(nn.Module):
     ) -> flow.Tensor:
         check_ids(input_ids, self.max_positions, "max_position_embeddings")
         mask = decoding_mask(attention_mask, input_ids, cache)
-        positions = positions_in(attention_mask) if positions is None else positions
+        positions = decoding_positions(positions, attention_mask, input_ids, cache)
         x = self.embed_tokens(input_ids)
         for layer in self.layers:
             x = layer(x, mask, positions=positions, cache=cache)

@@ -4,7 +4,13 @@ from typing import Any
 
 from libai.config import configurable
 from libai.layers import AttnMaskType, LMLogits
-from libai.models.bert_model import HEAD_KEYS, BertLMPredictionHead, BertModel, EncoderClassifier
+from libai.models.bert_model import (
+    HEAD_KEYS,
+    BertLMPredictionHead,
+    BertModel,
+    EncoderClassifier,
+    name_other_heads,
+)
 from libai.models.utils.heads import lm_outputs
 from libai.models.utils.keywords import keywords_from
 from libai.models.utils.sequences import check_ids, count_tokens
@@ -42,6 +48,7 @@ class _RobertaLM(nn.Module):
     def __init__(self, cfg: Any) -> None:
         super().__init__()
         self.roberta = RobertaModel(cfg, add_pooling_layer=False)
+        name_other_heads(self, cfg)
         self.lm_head = RobertaLMHead(self.roberta.settings)
 
     def _outputs(

@@ -22,10 +22,10 @@ from libai.models.utils.sequences import (
     cached_length,
     check_ids,
     decoding_mask,
+    decoding_positions,
     kernel_mask,
     position_rows,
     position_table,
-    positions_in,
     token_at,
 )
 from libai.models.utils.weight_init import block_init_methods, init_method_normal
@@ -58,7 +58,7 @@ class T5Embedding(nn.Module):
         check_ids(input_ids, self.max_positions, "max_position_embeddings")
         x = self.word_embeddings(input_ids)
         if self.position_embeddings is not None:
-            positions = positions_in(mask) if positions is None else positions
+            positions = decoding_positions(positions, mask, input_ids, None)
             x = x + position_rows(self.position_embeddings, input_ids, positions)
         return self.embedding_dropout(x)
 

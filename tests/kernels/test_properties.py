@@ -96,6 +96,17 @@ def test_losses(batch, length, width, classes, magnitude, strided):
 @given(st.lists(sizes, min_size=1, max_size=3), st.data())
 def test_copies(shape, data):
     order, axis = data.draw(st.permutations(range(len(shape)))), data.draw(st.integers(0, len(shape) - 1))
-    check(lambda x: flow._C.transpose(x, order).contiguous(), [shape], 1.0, False, tolerance=1e-6)
+
+    def transposed(x):  # of a local tensor it would be a view, and run no kernel
+        whole = x.to_global(flow.placement("cpu", [0]), flow.sbp.broadcast)
+        return flow._C.transpose(whole, order).to_local()
+
+    check(transposed, [shape], 1.0, False, tolerance=1e-6)
     longer = [size + 3 * (i == axis) for i, size in enumerate(shape)]
-    check(lambda *parts: flow.cat(parts, axis), [shape, longer, shape], 1.0, False, tolerance=1e-6)
+    check(
+        lambda *parts: flow.cat(parts, axis),
+        [shape, longer, shape],
+        1.0,
+        data.draw(st.booleans()),
+        tolerance=1e-6,
+    )

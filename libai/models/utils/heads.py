@@ -4,7 +4,9 @@ from typing import Any
 
 from libai.errors import ConfigError, DataError
 from libai.layers import Linear, LMLogits, sharding, token_mean
+from libai.layers.adopt import runs_as
 from libai.layers.class_loss import class_loss
+from libai.layers.cross_entropy import cross_entropy
 from libai.layers.initializers import InitMethod
 from libai.runtime import flow
 
@@ -30,7 +32,10 @@ def lm_outputs(
         raise DataError(
             f"loss_mask has shape {tuple(loss_mask.shape)}, but the labels {tuple(labels.shape)}."
         )
-    losses = head.loss(hidden_states, weight, labels)
+    if runs_as(head, LMLogits):
+        losses = head.loss(hidden_states, weight, labels)
+    else:
+        losses = cross_entropy(head(hidden_states, weight), labels)
     return {
         "lm_loss": token_mean(losses, labels) if loss_mask is None else token_mean(losses, mask=loss_mask)
     }

@@ -12,10 +12,14 @@ def keywords_from(cfg: Any, model_class: type, for_heads: Collection[str] = ()) 
     """The keys of `cfg` that the constructor takes. Projects keep their own keys there too, so others are
     named rather than refused. Those in `for_heads` are read by the classes that wrap this one."""
     known = inspect.signature(model_class).parameters
-    if others := [key for key in cfg if key not in known and key not in for_heads]:
-        message = f"{model_class.__name__} itself does not read these keys of its cfg: {', '.join(others)}."
-        log_first_n(logging.WARNING, message, key="message")
+    name_unread(model_class, [key for key in cfg if key not in known and key not in for_heads])
     return {key: cfg[key] for key in cfg if key in known}
+
+
+def name_unread(model_class: type, keys: Collection[str]) -> None:
+    if keys:
+        message = f"{model_class.__name__} itself does not read these keys of its cfg: {', '.join(keys)}."
+        log_first_n(logging.WARNING, message, key="message")
 
 
 def arguments_in(names: Mapping[str, Any]) -> dict[str, Any]:

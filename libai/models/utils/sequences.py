@@ -1,7 +1,7 @@
 """Token ids, padding masks and positions, as the models take them."""
 
 from libai.errors import DataError
-from libai.kernels.ops import split_like
+from libai.kernels.ops import arange, split_like
 from libai.layers import Embedding, sharding
 from libai.layers.attention import Cache
 from libai.layers.initializers import InitMethod
@@ -51,9 +51,17 @@ def count_tokens(mask: flow.Tensor) -> flow.Tensor:
     return split_like(flow.cumsum((mask != 0).to(flow.int64), dim=1), mask, (0,))
 
 
-def positions_in(mask: flow.Tensor | None) -> flow.Tensor | None:
-    """Positions that skip padding, so that a row gives the same scores wherever it is padded."""
-    return None if mask is None or mask.ndim != 2 else flow.clamp(count_tokens(mask) - 1, min=0)
+def decoding_positions(
+    given: flow.Tensor | None, mask: flow.Tensor | None, ids: flow.Tensor, cache: Cache | None
+) -> flow.Tensor | None:
+    """By default they follow the cache and skip padding, so that a row scores the same wherever it is padded."""
+    if given is not None:
+        return given
+    past = cached_length(cache)
+    if mask is None or mask.ndim != 2:
+        return arange(ids.shape[1], ids).unsqueeze(0) + past if past else None
+    positions = flow.clamp(count_tokens(mask) - 1, min=0)
+    return positions[:, past:] if past else positions
 
 
 def position_table(size: int, hidden_size: int, init: InitMethod, amp_enabled: bool) -> Embedding:

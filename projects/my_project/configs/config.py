@@ -54,6 +54,7 @@ dataloader = dict(
 
 # The sizes of a model that is not pretrained. The trainer takes the vocabulary's from the tokenizer.
 bert.update(vocab_size=None, hidden_layers=2, hidden_size=128, num_attention_heads=4, intermediate_size=256)
+bert.add_binary_head = False  # that is pre-training's
 model = LazyCall(build_classifier)(name_or_folder="${task.pretrained}", label_names=_label_names, cfg=bert)
 
 optim.lr = 5e-5
