@@ -42,7 +42,12 @@ def build_loader(cfg: Any, node: Any, key: str, tokenizer: Any, training: bool) 
     for name, value in given.items():
         if node.get(name) not in (None, value):
             logger.warning("%s.%s=%s gives way to the run's own value, %s.", key, name, node[name], value)
-    return instantiate(node, _recursive_=False, **given)
+    # A test set's `name` is for its results, and no builder needs to know of it.
+    results_name = None if training or _takes(node, "name") else node.pop("name", None)
+    loader = instantiate(node, _recursive_=False, **given)
+    if results_name is not None:
+        loader.name = str(results_name)
+    return loader
 
 
 def test_nodes(cfg: Any) -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from libai import cli
 from libai.config import LazyConfig
-from libai.engine import DefaultTrainer
+from libai.engine import DefaultTrainer, loaders
 from libai.engine.plan import _count_layers
 from libai.errors import ConfigError, DataError
 from libai.hub import load_pretrained
@@ -74,8 +74,9 @@ def test_regression(tmp_path):
         rows = "".join(f"{word},x,{score}\n" for word, score in dict(a=0.5, b=-0.5, c=1.5, d=0.25).items())
         (tmp_path / f"{split}.csv").write_text(f"sentence1,sentence2,score\n{rows}")
     options = f"task.folder={tmp_path}", "optim.lr=1e-3", "model.cfg.hidden_layers=1", "train.train_iter=16"
-    train(tmp_path / "run", "my_project", "regression", *options)
+    trainer = train(tmp_path / "run", "my_project", "regression", *options, "+dataloader.test.0.name=sts")
     assert metrics(tmp_path / "run")[-1]["pearson"] > 0.9
+    assert list(loaders.named(trainer.test_loader)) == ["sts"]
 
 
 def test_only_the_response_and_its_end_are_scored(tmp_path):
@@ -91,6 +92,14 @@ def test_only_the_response_and_its_end_are_scored(tmp_path):
     path.write_text('{"instruction": "a", "output": "c"}\n{"instruction": "a", "input": "b", "output": "c"}')
     with pytest.raises(DataError, match="line 2: .*same keys"):
         InstructionDataset(path, tokenizer, "{prompt}:", 8)
+
+
+@pytest.mark.parametrize("extra", ["input", "context"])
+@pytest.mark.parametrize("answer", ["output", "response"])
+def test_an_instruction_keeps_its_input_under_any_usual_name(tmp_path, extra, answer):
+    (path := tmp_path / "rows.csv").write_text(f"instruction,{extra},{answer}\na,b,c\n")
+    sample = InstructionDataset(path, ByteTokenizer(eos_token="<eos>"), "{prompt}:", 6)[0]
+    assert sample.input_ids.tensor.tolist() == [*b"a\n\nb:c"]
 
 
 def test_a_llama_is_tuned_and_exported(tmp_path):
