@@ -19,6 +19,7 @@ import numpy as np
 from libai.errors import DataError
 from libai.tokenizer import PreTrainedTokenizer
 from libai.tokenizer.text_files import PathLike, TextFile, find_text, read_text
+from libai.utils.machine import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def load_tokens(path: PathLike | None, tokenizer: PreTrainedTokenizer) -> Tokens
     """The tokens of a file or folder, from the cache if text and tokenizer are unchanged."""
     files = find_text(path)
     key = _key(files, tokenizer)
-    target = _cache_folder() / f"{key}.tokens"
+    target = cache_folder() / "tokens" / f"{key}.tokens"
     try:
         if tokens := _read(target):
             return tokens
@@ -65,11 +66,6 @@ def load_tokens(path: PathLike | None, tokenizer: PreTrainedTokenizer) -> Tokens
             f"Cannot keep the token file {target}: {error.strerror or error}. Set LIBAI_CACHE to a writable "
             "folder with free space."
         ) from None
-
-
-def _cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "libai"
-    return Path(os.environ.get("LIBAI_CACHE") or shared).expanduser() / "tokens"
 
 
 def _key(files: list[TextFile], tokenizer: PreTrainedTokenizer) -> str:
