@@ -199,9 +199,14 @@ def _compile(path: Path, flags: int = 0) -> Any:
         raise ConfigError(
             f"{path}, line {error.lineno}: {error.msg}\n    {(error.text or '').strip()}"
         ) from None
+    except (RecursionError, MemoryError):  # the second is how Python's parser reports its own stack's limit
+        raise ConfigError(
+            f"{path} has an expression that is nested too deeply for Python. Split it."
+        ) from None
 
 
 def _parse(path: Path) -> ast.Module:
+    _compile(path)  # refuses a tree so deep that Python would crash in handing it over
     return _compile(path, ast.PyCF_ONLY_AST)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from libai.config import yaml_syntax
+from libai.config.expansion import check_expansion
 from libai.config.names import ConfigImportError, import_path, locate
 from libai.config.nodes import as_config, config_errors, is_call, join, unresolved
 from libai.config.text import MAX_BYTES, read_text, write_text
@@ -47,8 +48,10 @@ def _from_text(text: str, source: object) -> DictConfig:
         raise ConfigError(
             f"{source} has format version {version!r}, and this LiBai reads {VERSION}. Upgrade it."
         )
+    data = {key: _decode(value, str(key), source) for key, value in data.items()}
+    check_expansion(data, source)
     with config_errors(f"{source}: "):
-        return as_config({key: _decode(value, str(key), source) for key, value in data.items()})
+        return as_config(data)
 
 
 def _decode(value: Any, key: str, source: object) -> Any:

@@ -172,6 +172,14 @@ def test_mistakes_name_file_and_line(project, source, message):
         LazyConfig.load(project("c.py", source))
 
 
+@pytest.mark.parametrize("expression", ["1" + "+1" * 200_000, "-" * 100_000 + "1"], ids=["sum", "signs"])
+def test_an_expression_too_deep_for_python_is_refused(project, expression):
+    deep = project("deep.py", f"a = dict(b={expression})")
+    for config in deep, project("c.py", "from deep import a"):
+        with pytest.raises(ConfigError, match=r"deep\.py has an expression that is nested too deeply"):
+            LazyConfig.load(config)
+
+
 def test_the_users_own_error_keeps_its_traceback(project):
     with pytest.raises(ZeroDivisionError) as caught:
         LazyConfig.load(project("c.py", "a = 1\nb = a / 0"))

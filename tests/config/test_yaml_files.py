@@ -245,6 +245,43 @@ def test_refused(tmp_path, case):
         load(tmp_path, data)
 
 
+@pytest.mark.parametrize(
+    "link",
+    [
+        "'" + "${s.@}" * 10 + "'",
+        "'" + "${.@}" * 10 + "'",
+        "'" + "${${name}[@]}" * 10 + "'",
+        "'" + "${other.@}" * 10 + "'",
+        "'" + "${oc.select:s.@,0}" * 10 + "'",
+        "[" + "'${..@}', " * 10 + "]",
+    ],
+    ids=["absolute", "relative", "computed", "indirect", "selected", "lists"],
+)
+@pytest.mark.parametrize("first", ["ha", "''"])
+def test_interpolations_that_multiply_are_refused(tmp_path, link, first):
+    def chain(length):
+        lines = [f"  k{n + 1}: {link.replace('@', f'k{n}')}" for n in range(length)]
+        return "\n".join(["name: s", "other: ${s}", "s:", f"  k0: {first}", *lines])
+
+    assert str(OmegaConf.to_container(load(tmp_path, chain(2)), resolve=True)).count("ha") in (0, 222)
+    with pytest.raises(ConfigError, match=r"c\.yaml: other takes .* past 20000 values or 1 MiB"):
+        load(tmp_path, chain(9))
+
+
+def test_long_interpolations_are_refused_and_broken_or_escaped_ones_are_left(tmp_path):
+    def chain(length):
+        return "k0: 7\n" + "".join(f"k{n + 1}: ${{k{n}}}\n" for n in range(length))
+
+    assert load(tmp_path, chain(32)).k32 == 7
+    for text in chain(33), "a: ${b}\nb: ${a}", "a: {b: '${c}'}\nc: {d: '${a}'}":
+        with pytest.raises(ConfigError, match="back to itself, or through more than 32"):
+            load(tmp_path, text)
+    with pytest.raises(ConfigError, match="c takes .* 1 MiB of text"):
+        load(tmp_path, f"a: {'x' * 2000}\nb: {'${a}' * 30}\nc: {'${b}' * 30}")
+    cfg = load(tmp_path, "a: \\${a}\nb: ${later}\nc: ${oc.env:NO_SUCH_VARIABLE,x}")
+    assert (cfg.a, cfg.c, LazyConfig.apply_overrides(cfg, ["+later=1"]).b) == ("${a}", "x", 1)
+
+
 def test_the_deepest_allowed_config_works(tmp_path):
     cfg = load(tmp_path, "a: " + "{a: " * 30 + "1" + "}" * 30)
     LazyConfig.save(cfg, tmp_path / "again.yaml")
