@@ -11,6 +11,8 @@ logger = logging.getLogger("libai.project")
 
 USUAL_COLUMNS = [
     ("instruction", "input", "output"),
+    ("instruction", "input", "response"),
+    ("instruction", "context", "output"),
     ("instruction", "context", "response"),
     ("instruction", "output"),
     ("instruction", "response"),
@@ -35,6 +37,7 @@ class InstructionDataset(flow.utils.data.Dataset):
             raise ConfigError(f"columns={columns} must list the prompt's columns, then the response's.")
         self.max_seq_length, self.rows, cut = max_seq_length, [], 0
         table = read_table(path, USUAL_COLUMNS if columns is None else [columns])
+        logger.info("%s: %d rows, columns %s", path, len(table.rows), list(table.columns))
         for row in table.rows:
             *parts, response = (table.text(row, column) for column in range(len(table.columns)))
             if not any(parts) or not response:
