@@ -61,7 +61,8 @@ def open_run(path: PathLike, config_file: PathLike | None = None) -> Run:
     saving = try_get_key(cfg, "train.checkpointer") or {}
     options = saving.get("storage_options")
     if manifest.MANIFEST not in open_store(location, options).list():
-        folders = filter(None, (location, saving.get("save_dir")))
+        # Only a run's own folder stands for its save_dir. Any other path may be a checkpoint's, misspelt.
+        folders = filter(None, (location, saving.get("save_dir") if is_run(location) else None))
         newest = (
             Checkpointer(model, folder, storage_options=options).get_checkpoint_file() for folder in folders
         )

@@ -76,7 +76,10 @@ def write_tensors(
     total = written = 0
 
     def flush() -> None:
-        safetensors.numpy.save_file(held, folder / f"part{len(parts)}", metadata={"format": "pt"})
+        try:
+            safetensors.numpy.save_file(held, folder / f"part{len(parts)}", metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:  # which is how the library reports a full disk
+            raise OSError(error) from None
         parts.append(list(held))
         held.clear()
 

@@ -1,4 +1,5 @@
 import json
+import resource
 
 import numpy as np
 import pytest
@@ -6,8 +7,10 @@ from omegaconf import DictConfig
 
 from libai import cli, models
 from libai.checkpoint import Checkpointer
-from libai.errors import HubError
+from libai.config import LazyConfig
+from libai.errors import CheckpointError, HubError
 from libai.hub import load_pretrained, load_tokenizer, save_pretrained
+from libai.hub.runs import open_run
 from libai.tokenizer import ByteTokenizer
 from libai.utils import distributed as dist
 from tests.hub.cases import NAMES, TINY, config_of, edited, error, expected, scores, tensors
@@ -88,6 +91,27 @@ def test_what_transformers_cannot_express_is_refused(tmp_path, model_class, sett
     with pytest.raises(HubError, match=message):
         save_pretrained(model_class(DictConfig(settings)), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_write_that_fails_is_one_message_and_leaves_nothing(tmp_path):
+    model, limits = load_pretrained(TINY / "gpt2"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2048, limits[1]))  # room for config.json alone
+        with pytest.raises(HubError, match="Cannot write .*out: .*serializing"):
+            save_pretrained(model, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_misspelt_checkpoint_does_not_stand_for_the_newest(tmp_path):
+    model = dict(_target_="libai.hub.load_pretrained", name_or_folder=str(TINY / "gpt2"))
+    saving = dict(checkpointer=dict(save_dir=str(store := tmp_path / "store")))
+    LazyConfig.save(dict(model=model, train=saving), config := tmp_path / "run" / "config.yaml")
+    Checkpointer(load_pretrained(TINY / "gpt2"), store).save("model_final")
+    assert open_run(config.parent).checkpoint == str(store / "model_final")
+    with pytest.raises(CheckpointError, match="model_bset has no complete checkpoint"):
+        open_run(store / "model_bset", config)
 
 
 def test_fine_tune_on_a_pipeline_then_export(tmp_path, capsys):
