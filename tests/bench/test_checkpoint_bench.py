@@ -47,6 +47,7 @@ def scenario(variant="", kind="write", common=""):
         (scenario(common="hidden_size: 30"), "multiple of 4"),
         (scenario(kind="copy"), "unknown scenario 'checkpoint_copy'"),
         (scenario("{strategy: ddp}"), r"variants\[0\] has no axis"),
+        (scenario("{axis: '=1+1', strategy: ddp}"), "Begin it with a letter"),
         (scenario("{axis: x, strategy: fsdp}"), "unknown strategy 'fsdp'"),
         (scenario("{axis: x, world_size: 2}"), "single has one rank"),
         (

@@ -54,6 +54,13 @@ def test_a_job_as_people_write_it(tmp_path, encoding):
     assert expected["parallel"] == dict(dp=1, tp=2, sp=1, pp=dict(size=2, type="zero_bubble"))
 
 
+def test_settings_without_effect_are_noted(tmp_path):
+    idle = dict(min_lr=1e-5, eval_interval=2, eval_iters=1)
+    _, notes = read_settings(dict(config=JOB | idle | dict(lr_scheduler="constant")), tmp_path)
+    assert [note.partition(" has no effect")[0] for note in notes] == list(idle)
+    assert not read_settings(dict(config=JOB | idle | dict(validation_dataset="mock")), tmp_path)[1]
+
+
 def test_names_may_stand_at_either_level():
     names = dict(run_id="r.1", testcase="train.X.Pretrain")
     assert identify(dict(names, config={})) == identify(dict(config=names))

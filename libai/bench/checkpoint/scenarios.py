@@ -84,7 +84,9 @@ def _cases(scenario: dict[str, Any], baseline: dict[str, Any], where: str) -> It
         variant = _section(item, ("axis", *_SETTINGS), place := f"{where}.variants[{index}]")
         if not variant.get("axis"):
             raise ConfigError(f"{place} has no axis. Label what it varies, such as `axis: strategy`.")
-        yield _case(kind, str(variant["axis"]), settings | variant, place)
+        if not (axis := str(variant["axis"]))[0].isalnum():  # a spreadsheet would run =, +, - and @
+            raise ConfigError(f"{place}: axis is {axis!r:.60}. Begin it with a letter or a digit.")
+        yield _case(kind, axis, settings | variant, place)
 
 
 def read_scenarios(path: Path, names: Sequence[str]) -> tuple[list[Case], dict[str, Any]]:

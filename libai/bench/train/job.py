@@ -136,7 +136,8 @@ def read_settings(content: dict[str, Any], base: Path) -> tuple[dict[str, Any], 
     if "lr_scheduler" in job:
         values.merge(job, {"lr_scheduler_type": job.pop("lr_scheduler")})
     _find_files(job, base)
-    return job, [*notes, *_check_labels(job), *_settle_data(job), *_settle_length(job), *_check_sizes(job)]
+    steps = _check_labels, _settle_data, _settle_length, _check_sizes, _idle_settings
+    return job, [*notes, *(note for step in steps for note in step(job))]
 
 
 def as_json(job: dict[str, Any]) -> str:
@@ -252,3 +253,13 @@ def _check_sizes(job: dict[str, Any]) -> Iterator[str]:
             )
         elif len(ids) > ranks:
             yield f"parallel asks for {ranks} ranks, so only the first {ranks} of device.device_ids are used."
+
+
+def _idle_settings(job: dict[str, Any]) -> Iterator[str]:
+    if job.get("min_lr") and job.get("lr_scheduler_type") == "constant":
+        yield "min_lr has no effect on a constant schedule."
+    if "train_dataset" in job:  # otherwise the job's config brings the data
+        if job.get("eval_interval") and "validation_dataset" not in job:
+            yield "eval_interval has no effect, because the job has no validation_dataset."
+        if "eval_iters" in job and not job.keys() & DATASETS[1:]:
+            yield "eval_iters has no effect, because the job has no data to evaluate."
