@@ -12,6 +12,7 @@ import xxhash
 
 from libai.checkpoint.outcome import DamagedCheckpointError, TransientStorageError, retrying
 from libai.errors import CheckpointError
+from libai.utils.extras import needs_extra
 
 T = TypeVar("T")
 PARTIAL = ".partial"
@@ -244,7 +245,7 @@ class RemoteStore(Store):
         except Exception as error:
             reason = self._diagnose("open", error)[1]
             if isinstance(error, ImportError) and (extra := _BUCKET_EXTRAS.get(protocol)):
-                reason = f"it needs LiBai's `{extra}` extra (in the checkout, `pip install -e '.[{extra}]'`)"
+                reason = f"it {needs_extra(extra)}"
             raise CheckpointError(f"Cannot open {self.show()}: {reason}.") from None
 
     def path(self, name: str) -> str:

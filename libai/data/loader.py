@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from libai.data.checks import check_count
 from libai.data.mixup import Mixup
 from libai.data.samplers import CyclicSampler, SingleRoundSampler
 from libai.data.seeding import borrowed_generators, in_epoch, is_deterministic, seed_generators
@@ -63,8 +64,7 @@ class Loader:
         self.batch_size, self.global_batch_size = batch_size, global_batch_size
         self.training, self.seed = training, seed
         self.num_workers, self.worker_init_fn = num_workers, worker_init_fn
-        if not isinstance(self.num_workers, int) or self.num_workers < 0:
-            raise ConfigError(f"num_workers={self.num_workers!r} must be a whole number, 0 or more.")
+        check_count("num_workers", num_workers, 0)
         self._rank, self._ranks = dist.get_data_parallel_rank(), dist.get_data_parallel_size()
         if self.global_batch_size < 1 or self.global_batch_size % (self.batch_size * self._ranks):
             raise ConfigError(

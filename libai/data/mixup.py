@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from libai.data.checks import check_count, check_probability
 from libai.data.structures import DistTensorData, Instance
-from libai.data.transforms import probability
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
 from libai.utils import shards
@@ -32,16 +32,16 @@ class Mixup:
         switch_prob: float = 0.5,
         label_smoothing: float = 0.1,
     ) -> None:
-        if type(num_classes) is not int or num_classes < 2:
-            raise ConfigError(f"Mixup's num_classes={num_classes!r} must be a whole number, 2 or more.")
+        check_count("Mixup's num_classes", num_classes, 2)
         if min(mixup_alpha, cutmix_alpha) < 0 or not (mixup_alpha or cutmix_alpha):
             raise ConfigError(
                 f"Of mixup_alpha={mixup_alpha} and cutmix_alpha={cutmix_alpha}, one must be above 0 and "
                 "neither below. To train without mixing, set mixup_func to null."
             )
         self.num_classes, self.mixup_alpha, self.cutmix_alpha = num_classes, mixup_alpha, cutmix_alpha
-        self.prob, self.switch_prob = probability("prob", prob), probability("switch_prob", switch_prob)
-        self.label_smoothing = probability("label_smoothing", label_smoothing)
+        self.prob = check_probability("prob", prob)
+        self.switch_prob = check_probability("switch_prob", switch_prob)
+        self.label_smoothing = check_probability("label_smoothing", label_smoothing)
 
     def __call__(self, images: flow.Tensor, labels: flow.Tensor) -> tuple[flow.Tensor, flow.Tensor]:
         """Mix the neighbouring rows of a local batch. One that the loader has mixed passes as it is."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sized
 
+from libai.data.checks import check_count
 from libai.data.order import sample_indices
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
@@ -24,8 +25,7 @@ class _Sampler(flow.utils.data.Sampler):
         self.seed = seed
         if self.data_size == 0:
             raise DataError(f"The data set {type(dataset).__name__} is empty. Check its path and filters.")
-        if not isinstance(batch, int) or batch < 1:
-            raise ConfigError(f"micro_batch_size={batch!r} must be a whole number, 1 or more.")
+        check_count("micro_batch_size", batch, 1)
         if not 0 <= self.data_parallel_rank < self.data_parallel_size:
             raise ConfigError(
                 f"data_parallel_rank={self.data_parallel_rank} must be from 0 to below "

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 from libai.errors import ConfigError, DataError
 from libai.tokenizer.text_files import PathLike, TextFile
+from libai.utils.extras import needs_extra
+from libai.utils.json_files import without_repeats
 
 logger = logging.getLogger(__name__)
 
@@ -132,9 +134,7 @@ def _read_parquet(path: Path, choices: Sequence[Columns]) -> Table:
         import pyarrow
         from pyarrow import parquet
     except ImportError:
-        raise DataError(
-            f"Reading {path} needs LiBai's `parquet` extra (in the checkout, `pip install -e '.[parquet]'`)."
-        ) from None
+        raise DataError(f"Reading {path} {needs_extra('parquet')}.") from None
     try:
         with parquet.ParquetFile(path) as file:
             header = file.schema_arrow.names
@@ -156,7 +156,7 @@ def _json_objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]
         stop -= 1
         if text[stop] != "]":
             raise DataError(f"{path} starts a JSON array and does not close it. Is the file cut off?")
-    decoder, line, counted = json.JSONDecoder(), 1, 0
+    decoder, line, counted = json.JSONDecoder(object_pairs_hook=without_repeats), 1, 0
     while (start := _BETWEEN_OBJECTS.match(text, start).end()) < stop:  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
         try:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
+from libai.data.checks import check_count, check_probability
 from libai.errors import ConfigError, DataError
 
 Size = int | Sequence[int]
@@ -43,12 +44,6 @@ def _resampling(name: str) -> Image.Resampling:
     if str(name).upper() not in Image.Resampling.__members__:
         raise ConfigError(f"interpolation={name!r} must be nearest, bilinear, bicubic or lanczos.")
     return Image.Resampling[name.upper()]
-
-
-def probability(key: str, value: float) -> float:
-    if not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise ConfigError(f"{key}={value!r} must be a number from 0 to 1.")
-    return value
 
 
 def _random_box(
@@ -117,7 +112,7 @@ class RandomCrop(_OnImages):
     """A crop of the image with `padding` black pixels around it."""
 
     def __init__(self, size: Size, padding: int = 0) -> None:
-        (self.height, self.width), self.padding = _height_width(size), padding
+        (self.height, self.width), self.padding = _height_width(size), check_count("padding", padding, 0)
 
     def __call__(self, image: Image.Image) -> Image.Image:
         spare = image.width - self.width, image.height - self.height
@@ -152,7 +147,7 @@ class RandomResizedCrop(_OnImages):
 
 class RandomHorizontalFlip(_OnImages):
     def __init__(self, p: float = 0.5) -> None:
-        self.p = probability("p", p)
+        self.p = check_probability("p", p)
 
     def __call__(self, image: Image.Image) -> Image.Image:
         return ImageOps.mirror(image) if random.random() < self.p else image
@@ -163,9 +158,9 @@ class ColorJitter(_OnImages):
 
     def __init__(self, brightness: float = 0.0, contrast: float = 0.0, saturation: float = 0.0) -> None:
         self.spreads = [
-            (ImageEnhance.Brightness, probability("brightness", brightness)),
-            (ImageEnhance.Contrast, probability("contrast", contrast)),
-            (ImageEnhance.Color, probability("saturation", saturation)),
+            (ImageEnhance.Brightness, check_probability("brightness", brightness)),
+            (ImageEnhance.Contrast, check_probability("contrast", contrast)),
+            (ImageEnhance.Color, check_probability("saturation", saturation)),
         ]
 
     def __call__(self, image: Image.Image) -> Image.Image:
@@ -241,7 +236,7 @@ class RandomErasing:
     def __init__(
         self, p: float = 0.25, scale: Sequence[float] = (0.02, 1 / 3), ratio: Sequence[float] = (0.3, 3.3)
     ) -> None:
-        self.p, (self.scale, self.ratio) = probability("p", p), _ranges(scale, ratio)
+        self.p, (self.scale, self.ratio) = check_probability("p", p), _ranges(scale, ratio)
 
     def __call__(self, image: Any) -> np.ndarray:
         array = to_array(image)

@@ -8,6 +8,7 @@ from typing import Any
 from libai.errors import ConfigError, DataError, ModelError
 from libai.evaluation.base import DatasetEvaluator
 from libai.evaluation.utils import to_numpy
+from libai.utils.extras import needs_extra
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +24,7 @@ class BLEUEvaluator(DatasetEvaluator):
         try:
             from sacrebleu.metrics import BLEU
         except ImportError:
-            raise ConfigError(
-                "BLEUEvaluator needs LiBai's `bleu` extra (in the checkout, `pip install -e '.[bleu]'`)."
-            ) from None
+            raise ConfigError(f"BLEUEvaluator {needs_extra('bleu')}.") from None
         try:
             self._bleu = BLEU(**options)
         except (TypeError, KeyError) as error:

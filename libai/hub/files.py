@@ -4,7 +4,6 @@ Nothing here communicates between ranks. The hub's cache is locked, so the ranks
 """
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -12,26 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from libai.errors import HubError, HubUnreachableError
+from libai.utils.json_files import read_object
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-MAX_JSON_BYTES = 64 << 20
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PATIENCE = 20  # seconds for the hub's first answer
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, which may be UTF-8, with or without a BOM, or UTF-16."""
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"it is larger than {MAX_JSON_BYTES} bytes")
-        if not isinstance(content := json.loads(path.read_bytes()), dict):
-            raise ValueError("it does not hold a JSON object")
-    except (OSError, ValueError, RecursionError) as error:
-        raise HubError(f"Cannot read {path}: {error}.") from None
-    return content
 
 
 class ModelFiles:
@@ -81,14 +68,14 @@ class ModelFiles:
         return HubError(f"{self.name} has no {what}.{hint * ours}")
 
     def json(self, filename: str) -> dict[str, Any]:
-        return read_json(self.get(filename))
+        return read_object(self.get(filename), HubError)
 
     def weights(self) -> list[Path]:
         """The safetensors files: one, or all that the index names."""
         if single := self.find(WEIGHTS):
             return [single]
         if index := self.find(WEIGHTS_INDEX):
-            table = read_json(index).get("weight_map")
+            table = read_object(index, HubError).get("weight_map")
             names = list(table.values()) if isinstance(table, dict) else []
             if not names or not all(isinstance(n, str) and re.fullmatch(r"[^/\\\0]+", n) for n in names):
                 raise HubError(f"The weight_map of {index} must name files that lie beside it.")

@@ -8,6 +8,7 @@ import numpy as np
 
 from libai.errors import ConfigError
 from libai.report.runs import Run
+from libai.utils.extras import needs_extra
 
 # Paul Tol's "vibrant" scheme, which colour-blind readers can tell apart.
 COLOURS = ("#0077bb", "#ee7733", "#009988", "#cc3311", "#33bbee", "#ee3377", "#bbbbbb")
@@ -45,7 +46,7 @@ def figure_html(runs: Sequence[Run]) -> str:
     try:
         from plotly.subplots import make_subplots
     except ImportError:
-        raise ConfigError("Reports need Plotly. Install the extra: `pip install 'libai[report]'`.") from None
+        raise ConfigError(f"A report {needs_extra('report')}.") from None
     if not (titles := panels(runs)):
         return "<p>No rows have been written yet.</p>"
     rows = math.ceil(len(titles) / _COLUMNS)

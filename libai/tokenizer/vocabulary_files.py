@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 from libai.errors import DataError
 from libai.tokenizer.text_files import PathLike, TextFile
+from libai.utils.json_files import read_object
 
 MAX_BYTES = 256 << 20  # the largest published tokenizer.json is about an eighth of this
 
@@ -29,15 +29,7 @@ def read_whole(path: PathLike) -> str:
 
 
 def read_json(path: PathLike, optional: bool = False) -> dict[str, Any]:
-    if optional and not os.path.isfile(path):
-        return {}
-    try:
-        content = json.loads(read_whole(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise DataError(f"Cannot read {path}: {error}. Save or download the tokenizer again.") from None
-    if not isinstance(content, dict):
-        raise DataError(f"{path} must hold a JSON object. Save or download the tokenizer again.")
-    return content
+    return {} if optional and not os.path.isfile(path) else read_object(_checked(path), DataError)
 
 
 def read_token_lines(path: PathLike) -> dict[str, int]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from libai.config.compare import read_flat, without_secrets
 from libai.errors import ConfigError
+from libai.utils.extras import needs_extra
 from libai.utils.storage import EventStorage, HistoryBuffer, get_event_storage
 
 __all__ = [
@@ -214,8 +215,7 @@ class WandbWriter(EventWriter):
             import wandb
         except ImportError:
             raise ConfigError(
-                "Weights & Biases is not installed. Install the extra, with `pip install 'libai[wandb]'`, or "
-                "set train.wandb.enabled=False."
+                f"Weights & Biases {needs_extra('wandb')}. Or set train.wandb.enabled=False."
             ) from None
         folder = Path(log_dir).absolute()
         saved = read_flat(folder / "config.yaml") if (folder / "config.yaml").exists() else {}

@@ -160,6 +160,17 @@ def test_max_rows_spreads_over_a_sorted_file(load):
     assert data.labels.tolist() == [0, 0, 1, 1]
 
 
+def test_max_rows_says_when_it_loses_a_class(load):
+    with logged(logging.WARNING) as lines:
+        load("text,label\n" + "a,0\nb,1\n" * 50, max_rows=50)
+    assert len(lines) == 1 and "keeps no row" in lines[0] and "label '1'" in lines[0]
+
+
+def test_a_json_row_with_two_labels_is_refused(load):
+    with pytest.raises(DataError, match="line 2: .*a key twice"):
+        load('{"text": "a", "label": 0}\n{"text": "b", "label": 0, "label": 1}\n')
+
+
 def test_pairs_are_framed_cut_and_padded_to_the_batch(load, tmp_path):
     (vocabulary := tmp_path / "vocab.txt").write_text("[UNK]\n[PAD]\n[CLS]\n[SEP]\n[MASK]\na\nb\n")
     content = f"sentence1,sentence2,label\na a,b,0\na,b b,1\n{'a ' * 40},b b,1\n"

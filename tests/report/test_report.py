@@ -150,4 +150,4 @@ def test_a_folder_of_runs_and_a_missing_extra_are_named(tmp_path, capsys, monkey
     assert f"These in it are runs: {run}" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "plotly.subplots", None)
     assert main(["report", run, "-o", str(tmp_path / "page.html")]) == 1
-    assert "libai[report]" in capsys.readouterr().err
+    assert "[report]" in capsys.readouterr().err

@@ -42,5 +42,5 @@ def test_an_offline_run_gets_the_rows_and_the_config(tmp_path):
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(ConfigError, match=r"libai\[wandb\]"):
+    with pytest.raises(ConfigError, match=r"pip install .*\[wandb\]"):
         WandbWriter(tmp_path)

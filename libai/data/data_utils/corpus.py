@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from libai.errors import DataError
 from libai.tokenizer.text_files import MAX_LINE, TextFile
+from libai.utils.json_files import without_repeats
 
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 _TABLE_ENDINGS = (".csv", ".tsv", ".parquet", ".xlsx")
@@ -48,7 +49,7 @@ class Record(NamedTuple):
 
     def _row(self) -> dict[str, Any]:
         try:
-            row = json.loads(self.content, object_pairs_hook=_without_repeats, strict=False)
+            row = json.loads(self.content, object_pairs_hook=without_repeats, strict=False)
         except json.JSONDecodeError as error:
             problem = f"this is not JSON ({error.msg}, column {error.colno})"
         except (ValueError, RecursionError) as error:
@@ -64,12 +65,6 @@ class Record(NamedTuple):
             f'{self.place}: {problem}. Each line must be one whole object, such as {{"text": "..."}}. '
             f"{remedy}.\n    {self.content!r:.100}"
         )
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(row := dict(pairs)) < len(pairs):
-        raise ValueError("an object has a key twice")
-    return row
 
 
 def read_records(file: TextFile, kind: str, keep_newlines: bool = False) -> Iterator[Record]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from libai.data.checks import check_count, check_probability
 from libai.data.data_utils import IndexedDataset
-from libai.data.datasets.masked import MaskedDataset, check_probability
-from libai.data.datasets.token_file import check_count
+from libai.data.datasets.masked import MaskedDataset
 from libai.data.structures import UNSCORED, Instance, instance_from_arrays, padded
 from libai.errors import ConfigError
 from libai.tokenizer.text_files import PathLike
@@ -42,8 +42,8 @@ class BertDataset(MaskedDataset):
         frame = 3 if binary_head else 2
         self.max_seq_length = check_count("max_seq_length", max_seq_length, frame + 2)
         self.longest, self.binary_head = max_seq_length - frame, binary_head
-        self.mask_lm_prob = check_probability("mask_lm_prob", mask_lm_prob, ends=True)
-        self.short_seq_prob = check_probability("short_seq_prob", short_seq_prob, ends=True)
+        self.mask_lm_prob = check_probability("mask_lm_prob", mask_lm_prob)
+        self.short_seq_prob = check_probability("short_seq_prob", short_seq_prob)
         self.cls_id, self.sep_id, self.mask_id, self.pad_id = (
             self._special_id(tokenizer, name) for name in ("cls", "sep", "mask", "pad")
         )

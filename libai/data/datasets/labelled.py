@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from libai.data import labels
+from libai.data.checks import check_count
 from libai.data.structures import Instance, instance_from_arrays, padded
 from libai.data.tables import Columns, Table, read_table
 from libai.errors import ConfigError
@@ -91,12 +92,9 @@ class LabelledTextDataset(flow.utils.data.Dataset):
                 f"LabelledTextDataset got tokenizer={tokenizer!r}. Give it a PreTrainedTokenizer, or a "
                 "`tokenization` section in the config."
             )
-        for key, value in (
-            ("max_seq_length", max_seq_length),
-            ("max_rows", 1 if max_rows is None else max_rows),
-        ):
-            if type(value) is not int or value < 1:
-                raise ConfigError(f"{key}={value!r} must be a whole number, 1 or more.")
+        max_seq_length = check_count("max_seq_length", max_seq_length, 1)
+        if max_rows is not None:
+            check_count("max_rows", max_rows, 1)
         if isinstance(label_names, str) or (regression and label_names is not None):
             raise ConfigError(
                 f"label_names={label_names!r} must be a list of classes, or null for regression."
@@ -114,6 +112,12 @@ class LabelledTextDataset(flow.utils.data.Dataset):
         size = min(max_rows or len(texts), len(texts))
         kept = np.arange(size) * len(texts) // size
         self.texts, self.labels = [texts[index] for index in kept], values[kept]
+        if not regression and (lost := np.setdiff1d(values, self.labels)).size:  # as where classes alternate
+            name = self.label_names[lost[0]] if self.label_names else str(lost[0])
+            logger.warning(
+                f"max_rows={max_rows} keeps no row of {self.path} with the label {name!r}. Shuffle the file, or "
+                "keep more rows."
+            )
 
         logger.info("%s: %d of %d rows, columns %s", self.path, size, len(texts), list(table.columns))
 

@@ -47,9 +47,3 @@ class MaskedDataset(TokenFileDataset):
             f"{type(self).__name__} needs a {names[0]}_token, but {has}. "
             "Set tokenization.tokenizer to that of the model."
         )
-
-
-def check_probability(key: str, value: Any, ends: bool) -> float:
-    if not isinstance(value, int | float) or not (0 <= value <= 1 if ends else 0 < value < 1):
-        raise ConfigError(f"{key}={value!r} must be a number {'from 0 to 1' if ends else 'between 0 and 1'}.")
-    return value

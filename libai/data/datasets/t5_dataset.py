@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from libai.data.checks import check_count, check_probability
 from libai.data.data_utils import IndexedDataset
-from libai.data.datasets.masked import MaskedDataset, check_probability
-from libai.data.datasets.token_file import check_count
+from libai.data.datasets.masked import MaskedDataset
 from libai.data.structures import UNSCORED, Instance, instance_from_arrays, padded
 from libai.errors import ConfigError
 from libai.tokenizer.text_files import PathLike
@@ -43,7 +43,7 @@ class T5Dataset(MaskedDataset):
         self.max_seq_length = check_count("max_seq_length", max_seq_length, 3)
         self.max_seq_length_dec = check_count("max_seq_length_dec", max_seq_length_dec, 3)
         self.masked_lm_prob = check_probability("masked_lm_prob", masked_lm_prob, ends=False)
-        self.short_seq_prob = check_probability("short_seq_prob", short_seq_prob, ends=True)
+        self.short_seq_prob = check_probability("short_seq_prob", short_seq_prob)
         self.full_masks = full_masks
         self.pad_id, self.eos_id = (
             self._special_id(tokenizer, "pad"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fractions import Fraction
 
-from libai.data.datasets.token_file import check_count
+from libai.data.checks import check_count, check_probability
 from libai.data.structures import UNSCORED, Instance, instance_from_arrays, padded
 from libai.data.token_cache import load_tokens
 from libai.errors import ConfigError, DataError
@@ -83,7 +83,6 @@ def _check_arguments(tokenizer: object, length: int, split: str, fraction: float
         raise ConfigError(f"split={split!r} must be 'train', 'validation' or 'all'.")
     check_count("max_seq_length", length, 1)
     check_count("stride", stride, 1)
-    if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
-        raise ConfigError(f"validation_fraction={fraction!r} must be a number from 0 to 1.")
+    check_probability("validation_fraction", fraction)
     if split != "train" and stride > length:
         raise ConfigError(f"stride={stride} would skip tokens of the {split} split. Use at most {length}.")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from libai.data import mixing
+from libai.data.checks import check_count
 from libai.data.data_utils.indexed_dataset import IndexedDataset, find_prefix
 from libai.data.order import sample_index
 from libai.data.seeding import current_epoch
@@ -113,9 +114,3 @@ def _open(prefix: PathLike | None, data: Any) -> IndexedDataset:
     }:
         logger.warning(f"data_prefix={prefix} has no effect, since indexed_dataset reads {data.prefix}.")
     return data
-
-
-def check_count(key: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ConfigError(f"{key}={value!r} must be a whole number, {least} or more.")
-    return int(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from libai.data.datasets.token_file import check_count
+from libai.data.checks import check_count
 from libai.data.structures import UNSCORED, Instance, instance_from_arrays, padded
 from libai.errors import DataError
 from libai.runtime import flow
