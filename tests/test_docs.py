@@ -23,6 +23,7 @@ import pytest
 from libai import cli
 from libai.bench.checkpoint.scenarios import read_scenarios
 from libai.bench.train.job import read_job_file, read_settings
+from libai.cli.new import TEMPLATES
 from libai.config import LazyConfig, default_argument_parser
 from libai.config.check import check_config
 from libai.config.shipped import find_file
@@ -31,7 +32,8 @@ from libai.launch import settings
 from tests.parsers import parse, parser_of, usages
 from tests.ranks import ROOT, run_ranks
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("projects/*/README.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES += [ROOT / "projects" / name / "README.md" for name in TEMPLATES]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 RUN_ELSEWHERE = {"docs/new-project.md"}  # by tests/projects/test_new.py
 
@@ -120,8 +122,9 @@ def shrunk(script, args):
 def folder(tmp_path_factory):
     """A working folder that looks like a checkout, with the user's files that the manual speaks of."""
     folder = tmp_path_factory.mktemp("manual")
-    for name in "benchmarks", "configs", "projects", "tests", "tools":
-        (folder / name).symlink_to(ROOT / name)
+    (folder / "projects").mkdir()  # not a link, since `libai new` writes there
+    for path in ROOT / "configs", ROOT / "tools", *(ROOT / "projects" / name for name in TEMPLATES):
+        (folder / path.relative_to(ROOT)).symlink_to(path)
     (folder / "my.txt").write_text("All work and no play makes a dull corpus.\n" * 60)
     (folder / "my_config.py").write_text("from configs.gpt_quickstart import *\n")
     return folder
