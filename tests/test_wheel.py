@@ -61,7 +61,7 @@ def test_the_pins_satisfy_the_declared_ranges(wheel):
         if needed.marker is None:
             assert pins("requirements.txt")[name] in needed.specifier
         elif needed.marker.evaluate({"extra": "dev"}):
-            assert pins("requirements-dev.txt")[name] in needed.specifier
+            assert pins("requirements.txt", "requirements-dev.txt")[name] in needed.specifier
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import struct
 from pathlib import Path
 
 _DT_PLTRELSZ, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_JMPREL = 2, 5, 6, 10, 23
+LIBONEFLOW, EXTENSION = "oneflow.libs/liboneflow-*.so", "oneflow/_oneflow_internal*.so"
 _WORDS_PER_SYMBOL = 6  # the first is where its name starts
 
 
@@ -28,11 +29,11 @@ def wheel_file(pattern: str) -> Path:
 
 
 @functools.cache
-def _slot(symbol: bytes) -> int:
-    """The address of the table entry through which liboneflow calls `symbol`."""
+def _slot(symbol: bytes, caller: str) -> int:
+    """The address of the table entry through which `caller` calls `symbol`."""
     # Only the extension knows where liboneflow's dependencies are. Loading it opens no port.
-    ctypes.CDLL(str(wheel_file("oneflow/_oneflow_internal*.so")))
-    library = ctypes.CDLL(str(wheel_file("oneflow.libs/liboneflow-*.so")), os.RTLD_NOLOAD)
+    ctypes.CDLL(str(wheel_file(EXTENSION)))
+    library = ctypes.CDLL(str(wheel_file(caller)), os.RTLD_NOLOAD)
     # glibc's handle points to a link_map: load address, name, dynamic section.
     base, _, entry = struct.unpack("3Q", ctypes.string_at(library._handle, 24))
     dynamic = {}
@@ -55,12 +56,12 @@ def _slot(symbol: bytes) -> int:
     raise LookupError(f"liboneflow does not call {symbol.decode()} through its table")
 
 
-def rebind(symbol: bytes, address: int) -> int:
-    """Make liboneflow, and nothing else in the process, call `address` in place of `symbol`.
+def rebind(symbol: bytes, address: int, caller: str = LIBONEFLOW) -> int:
+    """Make that library, and nothing else in the process, call `address` in place of `symbol`.
 
     Returns the address that it called before. Works before and after `import oneflow`. The caller keeps
     the code at `address` alive. Raises LookupError if this build does not call `symbol` through its table.
     """
-    entry = ctypes.c_uint64.from_address(_slot(symbol))
+    entry = ctypes.c_uint64.from_address(_slot(symbol, caller))
     before, entry.value = entry.value, address
     return before

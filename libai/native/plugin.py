@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from libai.native.build import ensure_built
-from libai.native.got import rebind
+from libai.native.got import EXTENSION, LIBONEFLOW, rebind
 
 _HARDWARE_CONCURRENCY = b"_ZNSt6thread20hardware_concurrencyEv"
 _ASSIGN_GRAPH_MEMORY = b"_ZN7oneflow8PlanUtil36SetUniqueMemBlockId4UnreusedMemRegstEPNS_4PlanE"
+_SPIN = b"_ZNK7oneflow11SpinCounter21WaitUntilCntEqualZeroEv"
 _RUN_GRAPH_OP = b"_ZNK7oneflow6Kernel6LaunchEPNS_13KernelContextE"
 _RUN_EAGER_OP = (
     b"_ZNK7oneflow3one16StatefulOpKernel7ComputeEPNS_5eager11CallContextEPNS_2ep6StreamEPKNS_7user_op8OpKernelE"
@@ -104,6 +105,9 @@ def _register(library: ctypes.PyDLL, blas: ctypes.PyDLL, threads: int) -> None:
     rebind(b"aligned_alloc", _address(library.libai_allocate))
     rebind(_ASSIGN_GRAPH_MEMORY, _address(library.libai_share_graph_memory))
     rebind(b"sched_yield", _address(library.libai_nap))
+    rebind(_RUN_GRAPH_OP, _address(library.libai_run_graph_op))
+    for caller in LIBONEFLOW, EXTENSION:
+        rebind(_SPIN, _address(library.libai_wait_for_zero), caller)
     # A graph deals its ops out to one thread per core of the host, whatever the affinity mask, and each
     # would start a team of its own. With one such thread, it runs an op at a time, as eager mode does.
     rebind(_HARDWARE_CONCURRENCY, _address(library.libai_one_core))

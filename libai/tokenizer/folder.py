@@ -6,6 +6,8 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from tokenizers import normalizers
+
 from libai.errors import DataError
 from libai.tokenizer import saved
 from libai.tokenizer.fast import FastTokenizer
@@ -35,6 +37,8 @@ def read_tokenizer(folder: Path) -> FastTokenizer:
     if (folder / saved.BACKEND).is_file():
         tokenizer = FastTokenizer.from_pretrained(folder, add_bos_token=True)
         del tokenizer.init_kwargs["add_bos_token"]  # saved, it would give GPT2Tokenizer a start token
+        if family is BertTokenizer:
+            _follow_bert_settings(tokenizer, settings.arguments)
         if family is not None:
             _name_usual_tokens(tokenizer, family, set(settings.specials))
         return tokenizer
@@ -53,6 +57,17 @@ def _family_of_files(folder: Path) -> type[FastTokenizer] | None:
         return RobertaTokenizer if "<mask>" in read_json(folder / "vocab.json") else GPT2Tokenizer
     files = {"vocab.txt": BertTokenizer, "spiece.model": T5Tokenizer}
     return next((family for file, family in files.items() if (folder / file).is_file()), None)
+
+
+def _follow_bert_settings(tokenizer: FastTokenizer, arguments: dict[str, Any]) -> None:
+    """As in transformers, `tokenizer_config.json` wins where it contradicts `tokenizer.json`."""
+    if isinstance(rules := tokenizer.backend.normalizer, normalizers.BertNormalizer):
+        tokenizer.backend.normalizer = normalizers.BertNormalizer(
+            rules.clean_text,
+            arguments.get("tokenize_chinese_chars", rules.handle_chinese_chars),
+            arguments.get("strip_accents", rules.strip_accents),
+            arguments.get("do_lower_case", rules.lowercase),
+        )
 
 
 def _name_usual_tokens(tokenizer: FastTokenizer, family: type[FastTokenizer], given: set[str]) -> None:

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -53,6 +54,7 @@ def s3_options(tmp_path_factory):
             s3fs.S3FileSystem(**options).mkdir("runs")
             yield options
         finally:
+            gc.collect()  # a lease that lived on would go on calling the server, and log that it is gone
             server.kill()
             server.wait()
             for part in _PARTS:  # no flag puts these elsewhere

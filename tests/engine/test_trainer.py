@@ -118,7 +118,7 @@ def test_a_batch_that_does_not_fit_the_model_is_named(tmp_path, mode):
     cfg = load(tmp_path, mode)
     cfg.dataloader.train.dataset = LazyCall(Points)()
     with pytest.raises(
-        DataError, match=r"field 'x', which GPTForPreTraining.forward\(input_ids, labels\) does not"
+        DataError, match=r"field 'x', which GPTForPreTraining.forward\(input_ids, labels, .*\) does not"
     ):
         DefaultTrainer(cfg).train()
     with pytest.raises(

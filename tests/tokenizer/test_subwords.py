@@ -149,6 +149,17 @@ def test_a_folder_as_transformers_saves_it(tmp_path):
     assert tokenizer.encode("The <m> dog<e>") == [2, 11, 13, 14, 15, 3] and tokenizer.mask_token_id == 13
 
 
+@pytest.mark.parametrize("lower, word", [(True, "the"), (False, "The")])
+def test_berts_config_wins_over_its_tokenizer_json(tmp_path, lower, word):
+    write_words(tmp_path)
+    BertTokenizer(tmp_path / "vocab.txt", do_lower_case=not lower).backend.save(
+        str(tmp_path / "tokenizer.json")
+    )
+    settings = dict(tokenizer_class="BertTokenizer", do_lower_case=lower)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert load_tokenizer(tmp_path).tokenize("The") == [word]
+
+
 @pytest.mark.parametrize("encoding, newline", [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", " \r")])
 def test_a_vocabulary_as_editors_save_it(tmp_path, encoding, newline):
     (path := tmp_path / "words").write_bytes((newline.join(WORDS) + 2 * newline).encode(encoding))

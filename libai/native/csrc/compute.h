@@ -23,6 +23,8 @@ struct Shard {
 
 void UseThreads(int threads);
 int Nap();
+void GraphIsComputing(bool computing);
+void GraphMovedOn();  // it has run an op that passes data on or signals its end
 
 // memory.cpp
 

@@ -23,12 +23,17 @@ namespace libai {
 using Chain = std::vector<of::TaskProto*>;
 
 struct Buffer {
-  of::RegstDescProto* desc;
+  std::vector<of::RegstDescProto*> results;  // one, and then those that are only other shapes of it
   Index first, last;  // the places in the chain between which it is in use
   Index bytes, offset;
 };
 
 inline Index Elements(const of::ShapeProto& shape) { return of::Shape(shape).elem_cnt(); }
+
+inline const of::OperatorConf& OpOf(const of::Plan* plan, const of::TaskProto& task) {
+  const of::KernelConf& kernel = task.exec_sequence().exec_node(0).kernel_conf();
+  return of::PlanUtil::GetOpAttribute(plan, task.job_id(), kernel).op_conf();
+}
 
 // Empty for a pipeline: its stages work on several micro-batches at once, which a fixed order would prevent.
 inline std::vector<Chain> ChainsOf(of::Plan* plan) {
@@ -43,9 +48,7 @@ inline std::vector<Chain> ChainsOf(of::Plan* plan) {
   std::map<std::pair<int64_t, Index>, Chain> by_rank_and_runs;
   for (of::TaskProto& task : *plan->mutable_task()) {
     if (task.task_type() != of::kNormalForward || task.exec_sequence().exec_node_size() != 1) continue;
-    const of::OperatorConf& op =
-        of::PlanUtil::GetOpAttribute(plan, task.job_id(), task.exec_sequence().exec_node(0).kernel_conf())
-            .op_conf();
+    const of::OperatorConf& op = OpOf(plan, task);
     if (!op.has_user_conf() || op.device_tag() != "cpu") continue;
     if (op.user_conf().op_type_name() == "identity_buffer") return {};
     std::set<Index> runs;
@@ -65,11 +68,12 @@ inline std::vector<Chain> ChainsOf(of::Plan* plan) {
 }
 
 // The buffers that nothing outside the chain reads.
-inline std::vector<Buffer> PrivateBuffers(const Chain& chain) {
+inline std::vector<Buffer> PrivateBuffers(const of::Plan* plan, const Chain& chain) {
   constexpr Index kAlignment = 512;  // OneFlow's
   std::map<int64_t, Index> place_of_task;
   for (Index place = 0; place < Index(chain.size()); ++place) place_of_task[chain[place]->task_id()] = place;
   std::vector<Buffer> buffers;
+  std::map<int64_t, size_t> buffer_of_result;
   for (Index place = 0; place < Index(chain.size()); ++place) {
     for (auto& output : *chain[place]->mutable_produced_regst_desc()) {
       of::RegstDescProto& desc = output.second;
@@ -84,9 +88,18 @@ inline std::vector<Buffer> PrivateBuffers(const Chain& chain) {
       for (const int64_t reader : desc.consumer_task_id()) {
         last = std::max<Index>(last, place_of_task.count(reader) ? place_of_task[reader] : chain.size());
       }
-      if (bytes > 0 && last < Index(chain.size())) {
-        buffers.push_back({&desc, place, last, (bytes + kAlignment - 1) / kAlignment * kAlignment, 0});
+      if (bytes == 0 || last == Index(chain.size())) continue;
+      // Given the same memory for both, a reshape has nothing to copy.
+      const auto& arguments = chain[place]->exec_sequence().exec_node(0).bn_in_op2regst_desc_id();
+      const bool reshapes = OpOf(plan, *chain[place]).user_conf().op_type_name() == "reshape";
+      const auto input = reshapes ? buffer_of_result.find(arguments.at("in_0")) : buffer_of_result.end();
+      const size_t index = input == buffer_of_result.end() ? buffers.size() : input->second;
+      if (index == buffers.size()) {
+        buffers.push_back({{}, place, last, (bytes + kAlignment - 1) / kAlignment * kAlignment, 0});
       }
+      buffers[index].results.push_back(&desc);
+      buffers[index].last = std::max(buffers[index].last, last);
+      buffer_of_result[desc.regst_desc_id()] = index;
     }
   }
   return buffers;
@@ -125,16 +138,20 @@ inline void ShareGraphMemory(of::Plan* plan) {
     if (chain.size() < 2) continue;
     for (size_t place = 1; place < chain.size(); ++place) RunInTurn(chain[place - 1], chain[place]);
     RunInTurn(chain.front(), chain.back());  // so that the next micro-batch does not overtake this one
-    pools.push_back(PrivateBuffers(chain));
+    pools.push_back(PrivateBuffers(plan, chain));
     // A buffer starts with its shape, which its neighbours would overwrite. A variable's is kept elsewhere.
-    for (Buffer& buffer : pools.back()) buffer.desc->set_variable_op_name("shared");
+    for (Buffer& buffer : pools.back()) {
+      for (of::RegstDescProto* result : buffer.results) result->set_variable_op_name("shared");
+    }
   }
   of::PlanUtil::SetUniqueMemBlockId4UnreusedMemRegst(plan);
   for (std::vector<Buffer>& pool : pools) {
     AssignOffsets(pool);
     for (Buffer& buffer : pool) {
-      buffer.desc->set_mem_block_id(pool.front().desc->mem_block_id());
-      buffer.desc->set_mem_block_offset(buffer.offset);
+      for (of::RegstDescProto* result : buffer.results) {
+        result->set_mem_block_id(pool.front().results.front()->mem_block_id());
+        result->set_mem_block_offset(buffer.offset);
+      }
     }
   }
 }

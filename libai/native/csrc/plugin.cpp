@@ -9,11 +9,14 @@
 #include "op_times.h"
 #include "stock_ops.h"
 
-// Python.h is often not installed, so the little that is used of its stable ABI is declared here.
+// Python.h is often not installed, so the little that is used of it is declared here.
 extern "C" {
 struct PyObject;
 extern PyObject* PyExc_RuntimeError;
 void PyErr_SetString(PyObject* type, const char* message);
+int PyGILState_Check();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void* thread);
 PyObject* PyTuple_New(ssize_t size);
 ssize_t PyTuple_Size(PyObject* tuple);
 PyObject* PyTuple_GetItem(PyObject* tuple, ssize_t index);
@@ -172,12 +175,29 @@ void RunEagerKernel(const EagerKernel*, void*, void*, void*, void*, void*) asm(
     "PNS8_13OpKernelStateEPKNS8_13OpKernelCacheE");
 void RunGraphKernel(const GraphKernel*, void*) asm("_ZNK7oneflow6Kernel6LaunchEPNS_13KernelContextE");
 
+void libai_run_graph_op(const GraphKernel* self, void* context) {
+  const bool computes = self->conf.op_attribute().op_conf().has_user_conf();
+  if (computes) GraphIsComputing(true);
+  RunGraphKernel(self, context);
+  computes ? GraphIsComputing(false) : GraphMovedOn();
+}
+
 void libai_time_eager_op(const EagerKernel* self, void* call, void* stream, void* kernel, void* state, void* cache) {
   op_times.Measure(*self->op, [=] { RunEagerKernel(self, call, stream, kernel, state, cache); });
 }
 
 void libai_time_graph_op(const GraphKernel* self, void* context) {
-  op_times.Measure(self->conf.op_attribute().op_conf(), [=] { RunGraphKernel(self, context); });
+  op_times.Measure(self->conf.op_attribute().op_conf(), [=] { libai_run_graph_op(self, context); });
+}
+
+// OneFlow's own loop never yields, so on a full machine it keeps the thread that it waits for from running.
+of::Maybe<void> libai_wait_for_zero(const std::atomic<int64_t>* count) {
+  if (*count > 0) {
+    void* const python = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    while (*count > 0) std::this_thread::sleep_for(std::chrono::microseconds(1));
+    if (python) PyEval_RestoreThread(python);
+  }
+  return of::Maybe<void>::Ok();
 }
 
 int libai_nap() { return Nap(); }
