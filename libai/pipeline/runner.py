@@ -74,10 +74,12 @@ class Runner:
                     start = time.time()
                     with WeightGradStore.deferring((action.stage, action.micro_batch) in split):
                         _perform(action, passages[action.micro_batch], state)
-                    if self.spans is not None:
+                    # On a CPU, OneFlow would reorder queued work and transfers, and so undo the schedule.
+                    if self.spans is not None or mesh.device_type == "cpu":
                         shards.wait_for_ops()
-                        if action.kind.isupper() and mesh.stage_owners[action.stage] == own:
-                            self.spans.append((own, action, start, time.time()))
+                    computed_here = action.kind.isupper() and mesh.stage_owners[action.stage] == own
+                    if self.spans is not None and computed_here:
+                        self.spans.append((own, action, start, time.time()))
         except BaseException:
             WeightGradStore.clear()
             raise
