@@ -18,7 +18,7 @@ class Workload(NamedTuple):
     key_value_heads: int = 0
     dropout: float = 0.0
 
-    def samples(self, count: int = 64) -> dict[str, np.ndarray]:
+    def samples(self, count: int = 32) -> dict[str, np.ndarray]:
         rng = np.random.default_rng(0)
         if self.family == "vit":
             images = rng.standard_normal((count, 3, 224, 224), np.float32)

@@ -20,8 +20,8 @@ def rank_main(rank, name, folder, ranks):
         distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=rank, world_size=ranks)
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     workload = WORKLOADS[name]
-    samples = {key: torch.from_numpy(values) for key, values in workload.samples().items()}
     turns, model = Turns(folder, rank), MODELS[workload.family](workload)
+    samples = {key: torch.from_numpy(values) for key, values in workload.samples().items()}
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     run = model if ranks == 1 else nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     for part in (

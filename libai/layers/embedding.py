@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from libai import kernels
 from libai.errors import ConfigError, DataError
 from libai.layers import sharding
+from libai.layers.adopt import runs_as
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.micro_batch import within_range
 from libai.runtime import flow, nn
@@ -129,5 +131,24 @@ class PatchEmbedding(nn.Module):
                 f"The model takes images of shape {(self.proj.in_channels, *self.img_size)}, "
                 f"but the batch is {tuple(x.shape)}."
             )
-        x = self.proj(sharding.to_stage(x, self.layer_idx))
-        return self.norm(x.flatten(2).transpose(1, 2) if self.flatten else x)
+        x, (rows, columns), (height, width) = (
+            sharding.to_stage(x, self.layer_idx),
+            self.grid_size,
+            self.patch_size,
+        )
+        if not (
+            self.flatten
+            and runs_as(self.proj, nn.Conv2d)
+            and (rows * height, columns * width) == self.img_size
+        ):
+            x = self.proj(x)
+            return self.norm(x.flatten(2).transpose(1, 2) if self.flatten else x)
+        # Patches do not overlap, so the convolution is one product, which takes half the time.
+        batch, channels = x.shape[:2]
+        patches = x.reshape(batch, channels, rows, height, columns, width).permute(0, 2, 4, 1, 3, 5)
+        patches = patches.reshape(batch, self.num_patches, channels * height * width)
+        return self.norm(
+            kernels.bias_add(
+                flow.matmul(patches, self.proj.weight.flatten(1), transpose_b=True), self.proj.bias
+            )
+        )
