@@ -18,7 +18,7 @@ def train(mode: str, updates: str) -> None:
 
     def report(trainer: Unsaved) -> None:
         if (trainer.iter + 1) % (int(updates) // 5) == 0:
-            print(resident_mib("VmRSS"))
+            print(resident_mib("RssAnon"))  # without the libraries' pages, which the system may drop
 
     with tempfile.TemporaryDirectory() as folder:
         options = [sizes(1, 32, 2, 16, 64), "train.global_batch_size=4", f"train.train_iter={updates}"]

@@ -16,6 +16,8 @@ _DEFAULTS = {
     "ONEFLOW_VM_COMPUTE_ON_WORKER_THREAD": "0",
     # oneDNN runs broadcast arithmetic through a scalar reference loop.
     "ONEFLOW_ENABLE_ONEDNN_OPTS": "0",
+    # Each op remembers its shapes by its attributes, and the optimizer has a new rate at every update.
+    "ONEFLOW_EAGER_TENSOR_INFER_CACHE_SIZE": "1024",
     # Fatal messages only. The others are about absent GPUs, even those called errors, and graph passes.
     "GLOG_minloglevel": "3",
 }

@@ -138,11 +138,13 @@ def _mode(cfg: Any, mesh: Mesh) -> tuple[bool, list[str]]:
             "In a graph the ZeRO stages coincide at their peak, since it holds whole weights and gradients while "
             "it runs. Set graph.enabled=False for the full saving."
         )
-    keeps_buffers = mesh.device_type == "cpu" and (plugin is None or mesh.is_pipeline_model_parallel())
+    keeps_buffers = mesh.device_type == "cpu" and (
+        plugin is None or mesh.tensor_parallel_size * mesh.pipeline_parallel_size > 1
+    )
     if use_graph and train.activation_checkpoint.enabled and keeps_buffers:
         notes.append(
-            "Recomputation saves no memory in this graph: on a CPU, a graph reuses its buffers only with the "
-            "compiled kernels and without a pipeline. Set graph.enabled=False for the saving."
+            "Recomputation saves no memory in this graph: on a CPU it needs the compiled kernels, and neither "
+            "tensor nor pipeline parallelism. Set graph.enabled=False for the saving."
         )
     if train.amp.enabled:
         reason = precision.obstacle(mesh.device_type)

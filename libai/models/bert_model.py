@@ -192,8 +192,9 @@ class BertPreTrainingHeads(nn.Module):
 
 
 def name_other_heads(model: nn.Module, cfg: Any, *own_keys: str) -> None:
-    """Say which of the heads' keys `cfg` sets in vain."""
-    name_unread(type(model), [key for key in HEAD_KEYS if cfg.get(key) and key not in own_keys])
+    """Say which heads `cfg` asks for in vain."""
+    heads = "add_binary_head", "num_labels"  # published configs give a classifier's dropout with any head
+    name_unread(type(model), [key for key in heads if cfg.get(key) and key not in own_keys])
 
 
 def _require_pooler(encoder: BertModel, head: str) -> None:
@@ -244,7 +245,7 @@ class EncoderClassifier(nn.Module):
     def __init__(self, name: str, encoder: BertModel, cfg: Any) -> None:
         super().__init__()
         _require_pooler(encoder, "A classifier")
-        name_other_heads(self, cfg, "num_labels", "classifier_dropout")
+        name_other_heads(self, cfg, "num_labels")
         self.add_module(name, encoder)
         self.encoder_name, self.num_labels, settings = name, cfg.get("num_labels"), encoder.settings
         own_dropout = cfg.get("classifier_dropout")

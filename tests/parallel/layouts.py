@@ -119,5 +119,5 @@ def measure(case, root, request, cases_per_launch):
     following = [other for other in selected[selected.index(case) :] if ranks_of(other) == ranks_of(case)]
     train_cases(following[:cases_per_launch], root)
     found = differences(case, root)
-    request.node.user_properties += found.items()
+    request.node.user_properties += [(name, float(value)) for name, value in found.items()]
     return found

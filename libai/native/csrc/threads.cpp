@@ -10,12 +10,6 @@ namespace libai {
 
 int thread_count = 1;
 
-void UseThreads(int threads) {
-  thread_count = threads;
-  // A forked child has no OpenMP workers, and would wait for them for ever.
-  pthread_atfork(nullptr, nullptr, [] { thread_count = 1; });
-}
-
 namespace {
 
 // Never destroyed, since OneFlow's threads may outlive the statics.
@@ -24,6 +18,17 @@ std::condition_variable& graph_moved_on = *new std::condition_variable;
 bool graph_is_computing = false;
 
 }  // namespace
+
+void UseThreads(int threads) {
+  thread_count = threads;
+  // A forked child has no other threads. It would wait for ever for OpenMP's workers, or for a lock of theirs.
+  pthread_atfork(nullptr, nullptr, [] {
+    thread_count = 1;
+    new (&graph_mutex) std::mutex;
+    new (&graph_moved_on) std::condition_variable;
+    graph_is_computing = false;
+  });
+}
 
 void GraphIsComputing(bool computing) {
   const std::lock_guard<std::mutex> lock(graph_mutex);
