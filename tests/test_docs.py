@@ -219,6 +219,7 @@ def check(command, run_first):
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: f"{command.page}: {command.text[:90]}")
 def test_command(command, folder, request, monkeypatch, capsys):
     monkeypatch.chdir(folder)
+    monkeypatch.setenv("COLUMNS", "140")  # timelines wrap to the terminal
     check(command, partial(request.getfixturevalue, "finished"))
     if f"$ {command.text}\n" in (page := (ROOT / command.page).read_text()):
         assert f"$ {command.text}\n{capsys.readouterr().out}```" in page
