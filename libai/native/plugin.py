@@ -13,6 +13,8 @@ from libai.native.got import EXTENSION, LIBONEFLOW, rebind
 
 _HARDWARE_CONCURRENCY = b"_ZNSt6thread20hardware_concurrencyEv"
 _ASSIGN_GRAPH_MEMORY = b"_ZN7oneflow8PlanUtil36SetUniqueMemBlockId4UnreusedMemRegstEPNS_4PlanE"
+_ADD_GRAPH_RUN = b"_ZN7oneflow2vm19LazyJobStreamPolicy14EnqueueNNGraphERKSt10shared_ptrINS_9NNGraphIfEE"
+_REMOVE_GRAPH_RUN = b"_ZN7oneflow2vm19LazyJobStreamPolicy14DequeueNNGraphEv"
 _SPIN = b"_ZNK7oneflow11SpinCounter21WaitUntilCntEqualZeroEv"
 _RUN_GRAPH_OP = b"_ZNK7oneflow6Kernel6LaunchEPNS_13KernelContextE"
 _RUN_EAGER_OP = (
@@ -106,6 +108,8 @@ def _register(library: ctypes.PyDLL, blas: ctypes.PyDLL, threads: int) -> None:
     rebind(_ASSIGN_GRAPH_MEMORY, _address(library.libai_share_graph_memory))
     rebind(b"sched_yield", _address(library.libai_nap))
     rebind(_RUN_GRAPH_OP, _address(library.libai_run_graph_op))
+    rebind(_ADD_GRAPH_RUN, _address(library.libai_add_graph_run))
+    rebind(_REMOVE_GRAPH_RUN, _address(library.libai_remove_graph_run))
     for caller in LIBONEFLOW, EXTENSION:
         rebind(_SPIN, _address(library.libai_wait_for_zero), caller)
     # A graph deals its ops out to one thread per core of the host, whatever the affinity mask, and each

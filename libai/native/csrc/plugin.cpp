@@ -60,6 +60,7 @@ namespace {
 using of::one::TensorTuple;
 
 OpTimes op_times;
+std::atomic<int64_t> queued_graph_runs{0};
 
 // A tensor's pointer is the third word of its Python object, after the reference count and the type.
 TensorTuple TensorsIn(PyObject* tuple) {
@@ -180,6 +181,23 @@ void libai_run_graph_op(const GraphKernel* self, void* context) {
   if (computes) GraphIsComputing(true);
   RunGraphKernel(self, context);
   computes ? GraphIsComputing(false) : GraphMovedOn();
+}
+
+void AddGraphRun(void* queue, const void* graph) asm(
+    "_ZN7oneflow2vm19LazyJobStreamPolicy14EnqueueNNGraphERKSt10shared_ptrINS_9NNGraphIfEE");
+void RemoveGraphRun(void* queue) asm("_ZN7oneflow2vm19LazyJobStreamPolicy14DequeueNNGraphEv");
+
+// OneFlow starts a run of a graph before it adds it to its queue. A run that ended first would be removed from
+// an empty queue, which corrupts the heap.
+void libai_add_graph_run(void* queue, const void* graph) {
+  AddGraphRun(queue, graph);
+  ++queued_graph_runs;
+}
+
+void libai_remove_graph_run(void* queue) {
+  while (queued_graph_runs == 0) std::this_thread::sleep_for(std::chrono::microseconds(1));
+  --queued_graph_runs;
+  RemoveGraphRun(queue);
 }
 
 void libai_time_eager_op(const EagerKernel* self, void* call, void* stream, void* kernel, void* state, void* cache) {
