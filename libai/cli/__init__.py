@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import os
+import signal
 import sys
 
 import libai
@@ -40,6 +42,9 @@ def main(argv: list[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
     try:
         return importlib.import_module(f"libai.cli.{command}").main(argv[1:])
+    except BrokenPipeError:  # as in `libai env | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would fail too
+        return 128 + signal.SIGPIPE
     except (LibaiError, KeyboardInterrupt) as error:
         message, code = describe(error)
         print(message, file=sys.stderr)
