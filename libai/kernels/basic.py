@@ -38,9 +38,9 @@ def rms_norm(x: flow.Tensor, weight: flow.Tensor, eps: float) -> flow.Tensor:
     return backward.as_gradient(y, (x, weight), kept=(x, weight, inverse))
 
 
-def bias_add(x: flow.Tensor, bias: flow.Tensor) -> flow.Tensor:
-    """Add `bias` along the last axis."""
-    return flow._C.bias_add(x, bias, axis=x.ndim - 1)
+def bias_add(x: flow.Tensor, bias: flow.Tensor | None) -> flow.Tensor:
+    """Add `bias`, if there is one, along the last axis."""
+    return x if bias is None else flow._C.bias_add(x, bias, axis=x.ndim - 1)
 
 
 def bias_gelu(x: flow.Tensor, bias: flow.Tensor | None, approximate: str = "none") -> flow.Tensor:
@@ -48,7 +48,7 @@ def bias_gelu(x: flow.Tensor, bias: flow.Tensor | None, approximate: str = "none
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
     if approximate == "tanh":
-        return flow._C.gelu_with_approximate(x if bias is None else bias_add(x, bias), "tanh")
+        return flow._C.gelu_with_approximate(bias_add(x, bias), "tanh")
     if bias is None:
         return flow.gelu(x)
     if use_plugin(x) or on_cuda(x):

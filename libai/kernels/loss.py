@@ -28,8 +28,7 @@ def head_cross_entropy(
     if tuple(weight.shape)[1:] != (x.shape[-1],) or bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"x, weight and bias do not fit: {[tuple(t.shape) for t in inputs]}")
     if not all(map(use_plugin, inputs)):
-        logits = flow.matmul(x, weight, transpose_b=True)
-        return cross_entropy(logits if bias is None else bias_add(logits, bias), labels)
+        return cross_entropy(bias_add(flow.matmul(x, weight, transpose_b=True), bias), labels)
     names = ["x", "weight", "bias"][: len(inputs)]
     arguments = " ".join([*names, "labels"])
     if not (flow.is_grad_enabled() and any(t.requires_grad for t in inputs)):

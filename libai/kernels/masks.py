@@ -48,7 +48,7 @@ def bias_dropout_add(
     biases = () if bias is None else (bias,)
     fits = x.ndim > 1 and x.shape == residual.shape and all(map(use_plugin, (x, residual, *biases)))
     if not fits or not (p or biases):
-        x = x if bias is None else bias_add(x, bias)
+        x = bias_add(x, bias)
         return residual + (x if key is None else dropout(x, p, key))
     names, gradients, kept, settings = " bias" * len(biases), " dbias" * len(biases), biases, {}
     if p and key is not None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from libai.native.plugin import timing_ops
-from libai.runtime import flow, plugin
+from libai.runtime import plugin
+from libai.utils.shards import wait_for_ops
 
 
 class OpTime(NamedTuple):
@@ -22,10 +23,10 @@ def operations_so_far() -> int:
 def timing(times: dict[str, OpTime]) -> Iterator[None]:
     """On leaving, adds the ops that were started inside to `times`. Needs the compiled kernels."""
     assert plugin is not None
-    flow._oneflow_internal.eager.Sync()
+    wait_for_ops()
     with timing_ops(plugin):
         yield
-        flow._oneflow_internal.eager.Sync()
+        wait_for_ops()
     for name, calls, nanoseconds in map(str.split, plugin.libai_take_op_times().decode().splitlines()):
         before = times.get(name, OpTime(0, 0.0))
         times[name] = OpTime(before.calls + int(calls), before.seconds + int(nanoseconds) / 1e9)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from libai.runtime import flow, plugin
+from libai.utils.shards import wait_for_ops
 
 _INSTRUCTIONS = {"amx_bf16", "avx512_bf16"}
 _SEQUENTIAL = 1  # MKL's code. The plug-in shares out products on its own threads.
@@ -64,5 +65,5 @@ def mixed_precision(requested: bool, device_type: str) -> Iterator[None]:
 
 def _switch(gemm: ctypes.c_void_p | None) -> None:
     assert plugin is not None
-    flow._oneflow_internal.eager.Sync()  # ops run later than the calls that start them
+    wait_for_ops()  # ops run later than the calls that start them
     plugin.libai_use_bfloat16(gemm)

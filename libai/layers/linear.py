@@ -48,7 +48,7 @@ class Linear1D(nn.Module):
         y = project(sharding.to_stage(x, self.layer_idx), self.weight, self.parallel, self._transposed)
         if self.skip_bias_add:
             return y, self.bias
-        return y if self.bias is None else kernels.bias_add(y, self.bias)
+        return kernels.bias_add(y, self.bias)
 
     def extra_repr(self) -> str:
         return (

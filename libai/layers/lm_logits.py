@@ -18,7 +18,7 @@ class LMLogits(nn.Module):
 
     def forward(self, input: flow.Tensor, word_embeddings: flow.Tensor) -> flow.Tensor:
         logits = project(sharding.to_stage(input, -1), sharding.to_stage(word_embeddings, -1), "col")
-        return logits if self.bias is None else kernels.bias_add(logits, self.bias)
+        return kernels.bias_add(logits, self.bias)
 
     def loss(self, input: flow.Tensor, word_embeddings: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
         """The cross-entropy of each token's scores; 0 where the label is negative."""

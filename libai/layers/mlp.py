@@ -10,10 +10,6 @@ from libai.layers.residual import finish_branch
 from libai.runtime import flow, nn
 
 
-def _plus(x: flow.Tensor, bias: flow.Tensor | None) -> flow.Tensor:
-    return x if bias is None else kernels.bias_add(x, bias)
-
-
 class MLP(nn.Module):
     """Linear, activation, linear, dropout; plus `residual`, if that is given.
 
@@ -57,14 +53,14 @@ class MLP(nn.Module):
         for kind, approximate in (GELU, "none"), (GELUTanh, "tanh"):
             if runs_as(self.activation_func, kind):
                 return kernels.bias_gelu(x, bias, approximate)
-        return self.activation_func(_plus(x, bias))
+        return self.activation_func(kernels.bias_add(x, bias))
 
     def _inner(self, x: flow.Tensor) -> flow.Tensor:
         if not self.gated:
             return self._activate(*self.dense_h_to_4h(x))
-        gate, up = self.dense_h_to_gate(x), _plus(*self.dense_h_to_4h(x))
+        gate, up = self.dense_h_to_gate(x), kernels.bias_add(*self.dense_h_to_4h(x))
         if runs_as(self.activation_func, nn.SiLU):
-            return kernels.swiglu(_plus(*gate), up)
+            return kernels.swiglu(kernels.bias_add(*gate), up)
         return self._activate(*gate) * up
 
     def forward(self, hidden_states: flow.Tensor, *, residual: flow.Tensor | None = None) -> flow.Tensor:

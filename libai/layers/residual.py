@@ -14,5 +14,5 @@ def finish_branch(
     if residual is not None and runs_as(dropout, Dropout):
         p = dropout.p if dropout.training else 0.0
         return kernels.bias_dropout_add(x, bias, residual, p, dropout_key(x) if p else None)
-    x = dropout(x if bias is None else kernels.bias_add(x, bias))
+    x = dropout(kernels.bias_add(x, bias))
     return x if residual is None else residual + x

@@ -27,6 +27,7 @@ from libai.models.utils.graph_parts import (
 from libai.optim.update import apply_gradients, trainable_parameters
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
+from libai.utils import shards
 
 logger = logging.getLogger(__name__)
 _kept_until_exit: list[nn.Graph] = []
@@ -36,7 +37,7 @@ _kept_until_exit: list[nn.Graph] = []
 def _close_graphs() -> None:
     """Closing a graph is collective. Python's own order differs, and hangs, once ranks import different modules."""
     if _kept_until_exit:
-        flow._oneflow_internal.eager.Sync()
+        shards.wait_for_ops()
     for graph in _kept_until_exit:
         graph._c_nn_graph = None
 
