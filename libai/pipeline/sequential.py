@@ -86,7 +86,7 @@ class PipelineLayer(nn.Module):
             self.layers.append(layer)
         self.loss_fn, self.micro_batch_size = loss_fn, micro_batch_size
         self._runner: Runner | None = None
-        self._seed, self._samples = dist.broadcast_py_object(flow.initial_seed()), 0
+        self._seed = dist.broadcast_py_object(flow.initial_seed())
 
     def forward(self, inputs: Any, labels: flow.Tensor | None = None) -> dict[str, Any]:
         x = map_tensors(
@@ -128,12 +128,13 @@ class PipelineLayer(nn.Module):
         ]
         self.train()
         self._runner = self._runner or Runner(self)
-        loss = mean_over_ranks(self._runner(batches, self._seed, self._samples))["loss"]
+        # Dropout goes by the sample's number. The optimizer's count gives it, as a checkpoint restores that.
+        first_sample = optimizer._state["step"] * len(inputs)
+        loss = mean_over_ranks(self._runner(batches, self._seed, first_sample))["loss"]
         if not np.isfinite(norm := apply_gradients(optimizer)):
             raise TrainingError(f"The gradient norm is {norm} at a loss of {loss}, so nothing was updated.")
         if scheduler is not None:
             scheduler.step()
-        self._samples += len(inputs)
         return flow.tensor(loss)
 
     def _rows_per_micro_batch(self, batch: int) -> int:

@@ -1,9 +1,12 @@
 """A rank's script: what the runner promises besides equal losses."""
 
+import sys
+
 import numpy as np
 import pytest
 
 from libai import layers
+from libai.checkpoint import Checkpointer
 from libai.errors import ConfigError, ModelError
 from libai.optim.update import apply_gradients
 from libai.pipeline import Action, LayerDesc, PipelineLayer, register_schedule, stage_owners
@@ -114,3 +117,24 @@ scores = (np.tanh(x @ w[0].T + w[1]) @ w[2].T + w[3]) @ w[4].T + w[5]
 losses = [model.train_batch([x, y], optimizer).item() for _ in range(2)]
 assert losses[0] == pytest.approx((np.log(np.exp(scores).sum(1)) - scores[range(8), y]).mean(), rel=1e-5)
 assert losses[1] < losses[0]
+
+
+# A loop of one's own that is resumed draws the dropout masks of the unbroken one.
+def with_dropout():
+    flow.manual_seed(1)
+    described = [LayerDesc(layers.Linear, 4, 4), nn.Dropout(0.5), LayerDesc(layers.Linear, 4, 3)]
+    model = PipelineLayer(described, nn.CrossEntropyLoss(), num_stages=2, micro_batch_size=2)
+    optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
+    return lambda: model.train_batch([x, y], optimizer).item(), Checkpointer(
+        model, sys.argv[1], optimizer=optimizer
+    )
+
+
+dist.setup_dist_util({})
+step, checkpointer = with_dropout()
+step()
+checkpointer.save("first")
+unbroken = [step(), step()]
+step, checkpointer = with_dropout()
+checkpointer.resume_or_load()
+assert [step(), step()] == unbroken

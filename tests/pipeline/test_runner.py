@@ -11,8 +11,8 @@ from tests.runs import ROOT, column, train
 PROJECT = ROOT / "projects" / "dualpipev"
 
 
-def test_awkward_models_get_right_gradients_or_are_refused_by_name():
-    run_ranks(2, Path(__file__).with_name("on_two_ranks.py"))
+def test_awkward_models_get_right_gradients_or_are_refused_by_name(tmp_path):
+    run_ranks(2, Path(__file__).with_name("on_two_ranks.py"), tmp_path)
 
 
 def test_the_example_equals_one_rank():
