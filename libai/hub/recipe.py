@@ -46,7 +46,7 @@ class Recipe:
 
     @property
     def num_layers(self) -> int:
-        return sum(self.settings.get(key) or 0 for key in ("hidden_layers", "decoder_layers", "depth"))
+        return _count_layers(self.settings)
 
     @property
     def stored_labels(self) -> int | None:
@@ -76,6 +76,11 @@ def read_recipe(
     if not declared and model_class is None:
         head = next((each for each in architecture.heads if _stored_labels(each, [], stored)), head)
     published = {**architecture.read_config(common, where, stored), **head.settings}
+    if (layers := _count_layers(published)) > len(stored):  # building them to find that out could take days
+        raise HubError(
+            f"{where} describes {layers} layers, and the weights have only {len(stored)} tensors. "
+            "Check that they belong together."
+        )
     if head.classifier is not None:
         key = head.classifier[1]
         published[key] = _stored_labels(head, declared, stored) or defaults.get(key)
@@ -93,6 +98,10 @@ def read_recipe(
     settings = {**defaults, **published, **overrides}
     warnings = _warnings(config, architecture, published, overrides, where)
     return Recipe(files, config, architecture, head, model_class, stored, published, settings, warnings)
+
+
+def _count_layers(settings: Settings) -> int:
+    return sum(settings.get(key) or 0 for key in ("hidden_layers", "decoder_layers", "depth"))
 
 
 def _architecture(config: Mapping[str, Any], where: str) -> Architecture:

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from libai import models
 from libai.checkpoint.memory import convert
 from libai.config import LazyCall
-from libai.errors import ConfigError, HubError, HubUnreachableError
+from libai.errors import ConfigError, HubError, HubUnreachableError, ModelError
 from libai.hub import load_pretrained
 from libai.hub.tensors import write_tensors
 from libai.layers import Linear, initializers
@@ -156,6 +156,8 @@ def test_a_subclass_starts_its_own_layers():
         ("bert", dict(intermediate_size=32), r"has shape \(24, 16\), and should have \(32, 16\)"),
         ("bert", dict(num_hidden_layers=1), "layer.1.* has no place in the layers"),
         ("bert", dict(vocab_size=40), "has 37 rows, and config.json says 40"),
+        ("gpt2", dict(n_layer=10**9), "describes 1000000000 layers, and the weights have only"),
+        ("t5", dict(num_decoder_layers=10**30), "layers, and the weights have only"),
         ("gpt2", dict(scale_attn_by_inverse_layer_idx=True), "sets scale_attn_by_inverse_layer_idx"),
         ("llama", dict(rope_scaling=dict(rope_type="llama3", factor=8.0)), "sets rope_scaling"),
         ("llama", dict(rope_parameters=dict(rope_type="yarn", rope_theta=1e4)), "sets rope_parameters"),
@@ -168,6 +170,12 @@ def test_a_subclass_starts_its_own_layers():
 def test_a_config_that_cannot_be_followed(tmp_path, name, config, message):
     with pytest.raises(HubError, match=message):
         load_pretrained(edited(name, tmp_path, **config))
+
+
+@pytest.mark.parametrize("key", ["hidden_size", "intermediate_size", "num_channels", "image_size"])
+def test_a_size_that_no_machine_holds(tmp_path, key):
+    with pytest.raises(ModelError, match="Building this model needs"):
+        load_pretrained(edited("vit", tmp_path, **{key: 2**40}))
 
 
 def test_an_unknown_config_key_is_named(tmp_path):
