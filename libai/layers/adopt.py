@@ -30,11 +30,14 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     module.forward = types.MethodType(forward, module)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def runs_as(module: Any, kind: type[nn.Module]) -> bool:
     """Whether calling `module`, or a graph's proxy of it, runs just `kind.forward`, with no code of a user's."""
     origin = module.to(nn.Module) if isinstance(module, nn.graph.Proxy) else module
-    hooked = origin._forward_hooks or origin._forward_pre_hooks
-    return not hooked and getattr(origin.forward, "__func__", None) is kind.forward
+    return not has_hooks(origin) and getattr(origin.forward, "__func__", None) is kind.forward
 
 
 def moved(value: Any, placement: Any) -> Any:

@@ -14,6 +14,7 @@ from libai.layers import (
     VocabEmbedding,
     build_activation,
 )
+from libai.layers.adopt import runs_as
 from libai.layers.class_loss import class_loss
 from libai.layers.initializers import InitMethod
 from libai.layers.sharding import gather_weight
@@ -62,10 +63,10 @@ class BertEmbeddings(nn.Module):
             raise DataError(f"tokentype_ids has shape {shapes}.")
         added = position_rows(self.position_embeddings, input_ids, position_ids)
         x, types = self.vocab_embeddings(input_ids), self.tokentype_embeddings
-        if types is not None and tokentype_ids is None:
+        if types is not None and tokentype_ids is None and runs_as(types, Embedding):
             added = added + gather_weight(types.weight)[:1]
         elif types is not None:
-            x = x + types(tokentype_ids)
+            x = x + types(flow.zeros_like(input_ids) if tokentype_ids is None else tokentype_ids)
         return self.embedding_dropout(x + added)
 
 
@@ -190,6 +191,24 @@ class BertPreTrainingHeads(nn.Module):
         )
         self.lm_logits = LMLogits(settings["vocab_size"], bias=True)
 
+    def forward(
+        self,
+        hidden_states: flow.Tensor,
+        pooled: flow.Tensor | None,
+        weight: flow.Tensor,
+        ns_labels: flow.Tensor | None,
+        lm_labels: flow.Tensor | None,
+        loss_mask: flow.Tensor | None,
+    ) -> dict[str, flow.Tensor]:
+        outputs = lm_outputs(self.lm_logits, self.predictions(hidden_states), weight, lm_labels, loss_mask)
+        if self.seq_relationship is None:
+            return outputs
+        if lm_labels is None:
+            outputs["seq_relationship_score"] = self.seq_relationship(pooled)
+        elif ns_labels is not None:
+            outputs["sop_loss"] = class_loss(self.seq_relationship(pooled), ns_labels)
+        return outputs
+
 
 def name_other_heads(model: nn.Module, cfg: Any, *own_keys: str) -> None:
     """Say which heads `cfg` asks for in vain."""
@@ -223,16 +242,8 @@ class BertForPreTraining(nn.Module):
         lm_labels: flow.Tensor | None = None,
         loss_mask: flow.Tensor | None = None,
     ) -> dict[str, flow.Tensor]:
-        (x, pooled), head = self.bert(input_ids, attention_mask, tokentype_ids), self.cls_head
-        weight = self.bert.word_embeddings_weight()
-        outputs = lm_outputs(head.lm_logits, head.predictions(x), weight, lm_labels, loss_mask)
-        if head.seq_relationship is None:
-            return outputs
-        if lm_labels is None:
-            outputs["seq_relationship_score"] = head.seq_relationship(pooled)
-        elif ns_labels is not None:
-            outputs["sop_loss"] = class_loss(head.seq_relationship(pooled), ns_labels)
-        return outputs
+        x, pooled = self.bert(input_ids, attention_mask, tokentype_ids)
+        return self.cls_head(x, pooled, self.bert.word_embeddings_weight(), ns_labels, lm_labels, loss_mask)
 
 
 class EncoderClassifier(nn.Module):

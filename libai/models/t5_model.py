@@ -13,10 +13,11 @@ from libai.layers import (
     VocabEmbedding,
     sharding,
 )
+from libai.layers.adopt import runs_as
 from libai.layers.attention import Cache
 from libai.layers.initializers import InitMethod
 from libai.layers.layer_norm import build_norm
-from libai.models.utils.heads import lm_outputs, vocabulary_head
+from libai.models.utils.heads import lm_outputs, outputs_of_logits, vocabulary_head
 from libai.models.utils.keywords import arguments_in, keywords_from
 from libai.models.utils.sequences import (
     cached_length,
@@ -257,6 +258,10 @@ class T5ForPreTraining(nn.Module):
         loss_mask: flow.Tensor | None = None,
     ) -> dict[str, flow.Tensor]:
         model, masks = self.t5_model, (encoder_attn_mask, decoder_attn_mask, encoder_decoder_attn_mask)
+        if not runs_as(model, T5Model):
+            return outputs_of_logits(
+                model(encoder_input_ids, decoder_input_ids, *masks), lm_labels, loss_mask
+            )
         x = model.hidden_states(encoder_input_ids, decoder_input_ids, *masks)
         return lm_outputs(model.lm_head, x, model.head_weight(), lm_labels, loss_mask)
 

@@ -1,5 +1,6 @@
 """Each model gives its one-rank run on other layouts. LIBAI_FULL_MATRIX=1 runs many more, up to 8 ranks."""
 
+import itertools
 import os
 
 import pytest
@@ -12,6 +13,8 @@ FOUR_LAYERS = dict(vit="model.cfg.depth=4", t5="model.cfg.hidden_layers=2", t5_p
 CHOSEN = [
     "graph bert drop tp2 sp",
     "eager bert drop pp2 acc2 zero_bubble",
+    "graph bert drop dp2 zero3 own_bert",
+    "eager t5 drop tp2 sp own_t5",
     "eager roberta drop dp2 zero3",
     "graph llama drop tp2",
     f"eager llama drop tp2 sp recompute {EVEN_HEADS}",
@@ -33,6 +36,8 @@ def full_matrix():
         for schedule in SCHEDULES:
             yield f"eager {model} drop pp2 acc4 {schedule} {deeper}".strip()
         yield f"graph {model} drop dp2 tp2 pp2 sp zero2 acc2 recompute"
+    for model, mode in itertools.product(("bert", "t5"), ("graph", "eager")):
+        yield from (f"{mode} {model} drop {layout} own_{model}" for layout in ("dp2", "tp2 sp", "pp2 acc2"))
     yield from (f"{mode} llama drop dp2 tp2 sp {EVEN_HEADS}" for mode in ("graph", "eager"))
     yield from (f"{mode} t5_published drop pp4 acc4" for mode in ("graph", "eager"))
     yield "eager t5_published drop tp2 pp2 sp acc4 recompute interleaved"

@@ -37,6 +37,7 @@ LAYOUT = {
     r"stages=(.*)": "train.dist.custom_pipeline_stage_id=[{}]",
     f"({'|'.join(SCHEDULES)})": "train.dist.pipeline_schedule={}",
     r"staged": "model._target_=tests.tiny.user_model.Staged",
+    r"(own_\w+)": "model._target_=tests.tiny.user_model.{}",
     r"graph": "graph.enabled=True",
     r"eager": "graph.enabled=False",
     r"(.*\..*=.*)": "{}",

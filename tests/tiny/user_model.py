@@ -3,7 +3,8 @@
 import oneflow as flow
 from oneflow import nn
 
-from libai import layers
+from libai import layers, models
+from libai.layers.adopt import wrap_forward
 from libai.models.gpt_model import GPTForPreTraining, GPTLoss
 from libai.models.utils import init_method_normal
 from libai.utils import distributed as dist
@@ -60,6 +61,22 @@ class UserModel(nn.Module):
         logits = self.head(self.down(flow.relu(self.up(x))) + x, self.tokens.weight)
         lm_loss = layers.token_mean(self.loss(logits, labels), labels)
         return {"lm_loss": lm_loss, "penalty_loss": self.penalty, "block_loss": self.blocks[0].penalty}
+
+
+def _with_own_parts(model):
+    """Parts that compute what they did, but which no fused path may stand in for."""
+    for module in model.modules():
+        if isinstance(module, layers.Embedding | models.T5Model):
+            wrap_forward(module, lambda forward, args, kwargs: forward(*args, **kwargs))
+    return model
+
+
+def own_bert(cfg):
+    return _with_own_parts(models.BertForPreTraining(cfg))
+
+
+def own_t5(cfg):
+    return _with_own_parts(models.T5ForPreTraining(cfg))
 
 
 class Staged(GPTForPreTraining):

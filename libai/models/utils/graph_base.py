@@ -11,6 +11,7 @@ from typing import Any
 from libai.errors import ConfigError, DataError, ModelError
 from libai.kernels.precision import mixed_precision
 from libai.layers import Linear
+from libai.layers.adopt import has_hooks
 from libai.layers.micro_batch import MicroBatch, count_rows, numbers_on, scored_per_micro_batch
 from libai.layers.module_tensors import running_statistics
 from libai.models.contract import Outputs, as_outputs, check_fields, evaluation_mode, raise_faults, total_loss
@@ -40,6 +41,14 @@ def _close_graphs() -> None:
         shards.wait_for_ops()
     for graph in _kept_until_exit:
         graph._c_nn_graph = None
+
+
+def _warn_of_hooks(model: nn.Module) -> None:
+    if hooked := [name or type(model).__name__ for name, part in model.named_modules() if has_hooks(part)]:
+        logger.warning(
+            "A graph does not run forward hooks, so those on %.300s have no effect. Set graph.enabled=False.",
+            ", ".join(hooked),
+        )
 
 
 class GraphBase(nn.Graph):
@@ -166,6 +175,7 @@ class GraphBase(nn.Graph):
                 "a graph is compiled for each. Pad to a few fixed lengths, or set graph.enabled=False."
             )
         logger.info("Compiling the %s graph for %s", "training" if self.is_train else "evaluation", seen)
+        _warn_of_hooks(self.model.to(nn.Module))
         graph = self
         if self._graphs:
             args, kwargs = self._arguments

@@ -26,16 +26,27 @@ def lm_outputs(
     loss_mask: flow.Tensor | None = None,
 ) -> dict[str, flow.Tensor]:
     """`lm_loss` if there are labels, else `prediction_scores`."""
+    if labels is None or not runs_as(head, LMLogits):
+        return outputs_of_logits(head(hidden_states, weight), labels, loss_mask)
+    return _lm_loss(head.loss(hidden_states, weight, labels), labels, loss_mask)
+
+
+def outputs_of_logits(
+    logits: flow.Tensor, labels: flow.Tensor | None, loss_mask: flow.Tensor | None
+) -> dict[str, flow.Tensor]:
+    """As `lm_outputs`, where a user's code has made the logits."""
     if labels is None:
-        return {"prediction_scores": head(hidden_states, weight)}
+        return {"prediction_scores": logits}
+    return _lm_loss(cross_entropy(logits, labels), labels, loss_mask)
+
+
+def _lm_loss(
+    losses: flow.Tensor, labels: flow.Tensor, loss_mask: flow.Tensor | None
+) -> dict[str, flow.Tensor]:
     if loss_mask is not None and loss_mask.shape != labels.shape:
         raise DataError(
             f"loss_mask has shape {tuple(loss_mask.shape)}, but the labels {tuple(labels.shape)}."
         )
-    if runs_as(head, LMLogits):
-        losses = head.loss(hidden_states, weight, labels)
-    else:
-        losses = cross_entropy(head(hidden_states, weight), labels)
     return {
         "lm_loss": token_mean(losses, labels) if loss_mask is None else token_mean(losses, mask=loss_mask)
     }

@@ -3,6 +3,7 @@
 from libai.errors import DataError
 from libai.kernels.ops import arange, split_like
 from libai.layers import Embedding, sharding
+from libai.layers.adopt import runs_as
 from libai.layers.attention import Cache
 from libai.layers.initializers import InitMethod
 from libai.runtime import flow
@@ -71,7 +72,9 @@ def position_table(size: int, hidden_size: int, init: InitMethod, amp_enabled: b
 def position_rows(table: Embedding, ids: flow.Tensor, positions: flow.Tensor | None) -> flow.Tensor:
     """What to add to the embeddings of `ids`. Without `positions` they count from 0."""
     if positions is None:
-        return sharding.gather_weight(table.weight)[: ids.shape[1]]
+        if runs_as(table, Embedding):
+            return sharding.gather_weight(table.weight)[: ids.shape[1]]
+        return table(arange(ids.shape[1], ids).unsqueeze(0))
     if tuple(positions.shape) not in (tuple(ids.shape), (1, ids.shape[1])):
         raise DataError(f"The positions have shape {tuple(positions.shape)}, but the ids {tuple(ids.shape)}.")
     return table(positions)
