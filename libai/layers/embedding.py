@@ -15,7 +15,6 @@ from libai.layers.micro_batch import within_range
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 from libai.utils import shards
-from libai.utils.memory import require_memory
 
 
 class Embedding(nn.Module):
@@ -123,13 +122,8 @@ class PatchEmbedding(nn.Module):
         self.grid_size = (self.img_size[0] // self.patch_size[0], self.img_size[1] // self.patch_size[1])
         self.num_patches = self.grid_size[0] * self.grid_size[1]
         self.flatten, self.layer_idx = flatten, layer_idx
-        shape = (
-            embed_dim,
-            in_chans,
-            *self.patch_size,
-        )  # every rank builds it, and OneFlow aborts if it cannot
-        size = 4 * math.prod(shape) * len(dist.ranks_on_this_host())
-        require_memory({f"a parameter of shape {shape}": size}, "Building this model")
+        shape = embed_dim, in_chans, *self.patch_size
+        sharding.require_room(shape, math.prod(shape) * len(dist.ranks_on_this_host()))  # a copy on each
         self.proj = nn.Conv2d(in_chans, embed_dim, kernel_size=self.patch_size, stride=self.patch_size)
         self.proj.to_global(placement=dist.get_layer_placement(layer_idx), sbp=dist.get_broadcast_sbp())
         self.norm = norm_layer(embed_dim) if norm_layer else nn.Identity()

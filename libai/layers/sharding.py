@@ -14,6 +14,12 @@ WHOLE = flow.sbp.broadcast
 _WORTH_CHECKING = 2**20  # elements
 
 
+def require_room(shape: Sequence[int], elements_on_host: int, dtype: Any = flow.float32) -> None:
+    """Refuse a parameter that will not fit, where OneFlow would abort."""
+    size = elements_on_host * element_size(dtype)
+    require_memory({f"a parameter of shape {tuple(shape)}": size}, "Building this model")
+
+
 def create_parameter(
     shape: Sequence[int],
     init: InitMethod | float,
@@ -27,9 +33,7 @@ def create_parameter(
     where = dict(dtype=dtype, placement=dist.get_layer_placement(layer_idx), sbp=sbp)
     if dist.get_dist_util().device_type == "cpu" and math.prod(shape) >= _WORTH_CHECKING:
         elements = sum(count_held(shape, where["placement"], sbp, rank) for rank in dist.ranks_on_this_host())
-        require_memory(
-            {f"a parameter of shape {tuple(shape)}": elements * element_size(dtype)}, "Building this model"
-        )
+        require_room(shape, elements, dtype)
     if callable(init):
         return nn.Parameter(initialize(flow.empty(tuple(shape), **where), init))
     return nn.Parameter(flow.full(tuple(shape), init, **where))

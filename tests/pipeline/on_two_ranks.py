@@ -125,9 +125,8 @@ def with_dropout():
     described = [LayerDesc(layers.Linear, 4, 4), nn.Dropout(0.5), LayerDesc(layers.Linear, 4, 3)]
     model = PipelineLayer(described, nn.CrossEntropyLoss(), num_stages=2, micro_batch_size=2)
     optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
-    return lambda: model.train_batch([x, y], optimizer).item(), Checkpointer(
-        model, sys.argv[1], optimizer=optimizer
-    )
+    checkpointer = Checkpointer(model, sys.argv[1], optimizer=optimizer)
+    return lambda: model.train_batch([x, y], optimizer).item(), checkpointer
 
 
 dist.setup_dist_util({})
