@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from libai.errors import ModelError
-from libai.kernels.store import clear_for_store, store, stores_partial_sums
+from libai.kernels.gradient_buffers import clear_for_store, store, stores_partial_sums
 from libai.layers.recompute import find_blocks
 from libai.optim.update import update_sbp
 from libai.runtime import flow, nn
