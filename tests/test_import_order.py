@@ -19,6 +19,7 @@ ORDER = [
     {"utils"},
     {"runtime", "native"},
     {"config"},
+    {"files"},
     {"errors", "__init__"},
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}

@@ -1,7 +1,8 @@
 """Everything in public_names.txt is a promise: additions pass, and removals and renames fail.
 
 `python -m tests.test_public_names [libai.dotted.name ...]` adds those names to the list, with whatever is new in
-the packages' `__all__`, the pinned signatures, configs/common and the command line. It drops nothing.
+the packages' `__all__`, the pinned signatures, the templates' imports, configs/common and the command line. It
+drops nothing.
 """
 
 import ast
@@ -132,6 +133,18 @@ def test_names_and_their_parameters_are_kept():
     assert not list(faults_of_names())
 
 
+def names_that_templates_import():
+    """Users copy projects/ and configs/, so whatever those files import ends up in users' own code."""
+    for file in (*ROOT.glob("projects/**/*.py"), *ROOT.glob("configs/**/*.py"), *ROOT.glob("tools/*.py")):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "libai":
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_what_the_templates_import_is_promised():
+    assert not set(names_that_templates_import()) - set(pinned_names())
+
+
 @pytest.mark.parametrize("kind, lines", [("config ", config_lines), ("command ", command_lines)])
 def test_config_keys_and_commands_are_kept(kind, lines):
     assert pinned(kind) and not set(pinned(kind)) - set(lines())
@@ -149,7 +162,7 @@ def test_which_changes_of_a_signature_pass():
 def extend_list(more_names):
     if faults := list(faults_of_names()):
         sys.exit("\n".join(faults))
-    names = {*pinned_names(), *more_names}
+    names = {*pinned_names(), *more_names, *names_that_templates_import()}
     for package in map(importlib.import_module, (f"libai.{name}" for name in PACKAGES.split())):
         names.update(f"{package.__name__}.{name}" for name in package.__all__)
     lines = [

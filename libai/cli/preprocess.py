@@ -106,7 +106,7 @@ def main(argv: list[str]) -> int:
         raise ConfigError(f"--json-keys names a key twice: {' '.join(args.json_keys)}.")
     # Imported late, so that --help is quick.
     from libai.data.data_utils.preprocess import Preprocessor
-    from libai.tokenizer.text_files import find_text
+    from libai.utils.text_files import find_text
 
     files = [file for path in args.input for file in find_text(path)]
     args.tokenizer = _tokenizer(args)

@@ -12,7 +12,7 @@ from libai.config import instantiate
 from libai.config.instantiate import resolve_target
 from libai.config.names import parameters, takes_any_keyword
 from libai.config.nodes import is_call
-from libai.data import mixing
+from libai.data import split_and_blend
 from libai.data.loader import Loader, trivial_batch_collator
 from libai.data.samplers import CyclicSampler, SingleRoundSampler
 from libai.data.structures import Instance
@@ -162,9 +162,9 @@ def build_nlp_train_val_test_loader(
         )
     if train_val_test_num_samples is not None:
         logger.info("train_val_test_num_samples has no effect: training repeats its samples as needed.")
-    ratios = [mixing.shares(f"splits[{i}]", splits[i], 3) for i in range(len(datasets))]
-    train, validation, test = zip(*map(mixing.split, datasets, ratios), strict=True)
-    shares = None if weights is None else mixing.shares("weights", weights, len(datasets))
+    ratios = [split_and_blend.shares(f"splits[{i}]", splits[i], 3) for i in range(len(datasets))]
+    train, validation, test = zip(*map(split_and_blend.split, datasets, ratios), strict=True)
+    shares = None if weights is None else split_and_blend.shares("weights", weights, len(datasets))
     for i, part in enumerate(train):
         if not part and (shares[i] if shares else not any(train)):
             raise DataError(
@@ -172,7 +172,7 @@ def build_nlp_train_val_test_loader(
                 "training. Raise the first number, or use more documents."
             )
     train_loader, _, _ = build_nlp_train_loader(
-        mixing.blend(train, shares) if shares else [part for part in train if part],
+        split_and_blend.blend(train, shares) if shares else [part for part in train if part],
         train_batch_size,
         None,
         train_sampler,

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from libai.data.checks import check_count
 from libai.data.mixup import Mixup
 from libai.data.samplers import CyclicSampler, SingleRoundSampler
 from libai.data.seeding import borrowed_generators, in_epoch, is_deterministic, seed_generators
@@ -19,6 +18,7 @@ from libai.data.workers import map_in_workers
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
 from libai.utils import distributed as dist
+from libai.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from libai.data.checks import check_count, check_probability
 from libai.data.structures import DistTensorData, Instance
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
 from libai.utils import shards
+from libai.utils.checks import check_count, check_probability
 
 
 class Mixup:

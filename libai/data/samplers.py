@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sized
 
-from libai.data.checks import check_count
 from libai.data.order import sample_indices
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
 from libai.utils import distributed as dist
+from libai.utils.checks import check_count
 
 
 class _Sampler(flow.utils.data.Sampler):

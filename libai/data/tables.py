@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from libai.errors import ConfigError, DataError
-from libai.tokenizer.text_files import PathLike, TextFile
 from libai.utils.extras import needs_extra
 from libai.utils.json_files import without_repeats
+from libai.utils.text_files import PathLike, TextFile
 
 logger = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from libai.errors import DataError
+from libai.files import cache_folder
 from libai.tokenizer import PreTrainedTokenizer
-from libai.tokenizer.text_files import PathLike, TextFile, find_text, read_text
-from libai.utils.machine import cache_folder
+from libai.utils.text_files import PathLike, TextFile, find_text, read_text
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from libai.data.checks import check_count, check_probability
 from libai.errors import ConfigError, DataError
+from libai.utils.checks import check_count, check_probability
 
 Size = int | Sequence[int]
 

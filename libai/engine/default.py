@@ -25,7 +25,7 @@ from libai.engine.startup import default_setup, is_dry_run, record_data
 from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase
 from libai.errors import DataError
 from libai.evaluation import inference_on_dataset, print_csv_format
-from libai.hub.pretrained import fit_vocabulary
+from libai.hub.pretrained import pretrained_vocab_size
 from libai.layers.adopt import adopt
 from libai.layers.initializers import layout_independent_init
 from libai.layers.recompute import recompute_eagerly
@@ -33,6 +33,7 @@ from libai.models.utils.graph_parts import recomputed_blocks
 from libai.optim.update import create_moments
 from libai.runtime import flow, nn
 from libai.tokenizer import build_tokenizer
+from libai.tokenizer.build import fit_vocabulary
 from libai.utils import distributed as dist
 from libai.utils.events import (
     CommonMetricPrinter,
@@ -254,7 +255,7 @@ class DefaultTrainer(TrainerBase):
         if try_get_key(cfg, "tokenization") is None:
             return None
         tokenizer = build_tokenizer(cfg.tokenization)
-        fit_vocabulary(cfg, tokenizer)
+        fit_vocabulary(cfg, tokenizer, pretrained_vocab_size(cfg.get("model")))
         return tokenizer
 
     @classmethod

@@ -21,27 +21,31 @@ class DatasetEvaluator:
 
 
 class DatasetEvaluators(DatasetEvaluator):
-    """Several evaluators over one pass of the data, with their results merged."""
+    """Feeds one pass over the data to several evaluators, and reports all their metrics as one dict.
+
+    Args:
+        evaluators: Their metrics must have distinct names.
+    """
 
     def __init__(self, evaluators: Iterable[DatasetEvaluator]) -> None:
         self._evaluators = list(evaluators)
 
+    def _ask_all(self, method: str, *arguments: Any) -> list[tuple[str, Any]]:
+        """Call one method of every member. Returns each member's class name with its answer."""
+        return [(type(each).__name__, getattr(each, method)(*arguments)) for each in self._evaluators]
+
     def reset(self) -> None:
-        for evaluator in self._evaluators:
-            evaluator.reset()
+        self._ask_all("reset")
 
     def process(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-        for evaluator in self._evaluators:
-            evaluator.process(inputs, outputs)
+        self._ask_all("process", inputs, outputs)
 
     def evaluate(self) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        for evaluator in self._evaluators:
-            results = evaluator.evaluate() or {}
-            if repeated := sorted(merged.keys() & results.keys()):
+        metrics: dict[str, Any] = {}
+        for member, answer in self._ask_all("evaluate"):
+            if repeated := sorted(metrics.keys() & set(answer or ())):
                 raise ConfigError(
-                    f"{type(evaluator).__name__} reports {repeated}, as an earlier evaluator does. "
-                    "Give each result its own name."
+                    f"{member} reports {repeated}, as an earlier evaluator does. Give each result its own name."
                 )
-            merged.update(results)
-        return merged
+            metrics.update(answer or {})
+        return metrics

@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from libai.config import instantiate, try_get_key
+from libai.config import instantiate
 from libai.config.known_keys import target_of
 from libai.config.nodes import as_config, is_call
 from libai.errors import ConfigError, HubError
@@ -128,22 +128,7 @@ def recipe_in(node: Any) -> Recipe | None:
     return read_recipe(files, keywords.pop("model_class", None), keywords)
 
 
-def fit_vocabulary(cfg: Mapping[str, Any], tokenizer: Any) -> None:
-    """Set the config's vocab_size if it is None, is to be padded, or is a pretrained model's and too small."""
-    # The tensor-parallel size plays no part, or the model would depend on the layout.
-    multiple = cfg["tokenization"].get("make_vocab_size_divisible_by") or 1
-    key, sizes = "model.cfg", try_get_key(cfg, "model.cfg")
-    if recipe := recipe_in(cfg.get("model")):
-        key, sizes = "model", cfg["model"]
-        if len(tokenizer) <= (size := recipe.settings.get("vocab_size", len(tokenizer))):
-            if size % multiple:
-                logger.info(
-                    "The pretrained vocabulary of %d is not padded: more rows would change its loss.", size
-                )
-            return
-    elif sizes is None or "vocab_size" not in sizes or (sizes.vocab_size is not None and multiple == 1):
-        return
-    sizes.vocab_size = tokenizer.padded_vocab_size(multiple)
-    logger.info(
-        "%s.vocab_size is %d, from the tokenizer's %d entries.", key, sizes.vocab_size, len(tokenizer)
-    )
+def pretrained_vocab_size(node: Any) -> int | None:
+    """The size of the vocabulary of a config's `model`, if it is a lazy call of `load_pretrained`."""
+    recipe = recipe_in(node)
+    return None if recipe is None else recipe.settings.get("vocab_size")

@@ -9,10 +9,11 @@ from libai.checkpoint.catalog import LAST
 from libai.checkpoint.store import open_store, protocol_of, redact
 from libai.config import LazyConfig, try_get_key
 from libai.errors import CheckpointError, ConfigError
-from libai.hub.pretrained import fit_vocabulary, weights_to_follow
+from libai.hub.pretrained import pretrained_vocab_size, weights_to_follow
 from libai.models import build_model
 from libai.runtime import nn
 from libai.tokenizer import build_tokenizer
+from libai.tokenizer.build import fit_vocabulary
 
 RUN_CONFIG = "config.yaml"
 PathLike = str | os.PathLike
@@ -54,7 +55,7 @@ def open_run(path: PathLike, config_file: PathLike | None = None) -> Run:
     tokenizer = None
     if try_get_key(cfg, "tokenization") is not None:
         tokenizer = build_tokenizer(cfg.tokenization)
-        fit_vocabulary(cfg, tokenizer)
+        fit_vocabulary(cfg, tokenizer, pretrained_vocab_size(cfg.get("model")))
     with weights_to_follow():
         model = build_model(cfg.model)
 

@@ -8,13 +8,14 @@ from libai import kernels
 from libai.errors import ConfigError
 from libai.kernels.ops import arange
 from libai.layers import sharding
-from libai.layers.dropout import Dropout, check_probability
+from libai.layers.dropout import Dropout
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.linear import Linear
 from libai.layers.micro_batch import dropout_key
 from libai.layers.residual import finish_branch
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
+from libai.utils.checks import check_probability
 from libai.utils.logger import log_first_n
 from libai.utils.mesh import divisors
 
@@ -103,7 +104,7 @@ class MultiheadAttention(nn.Module):
         self.heads_are_split = _heads_divide(num_attention_heads, groups, required=not allow_uneven_heads)
         self.is_cross_attention, self.layer_idx = is_cross_attention, layer_idx
         self.attn_mask_type = AttnMaskType(attn_mask_type)
-        self.attention_dropout_prob = check_probability(attention_dropout_prob)
+        self.attention_dropout_prob = check_probability("attention_dropout_prob", attention_dropout_prob)
         self.scale = size**-0.5 if scale_attention else 1.0
         self.rotary_base = None if is_cross_attention else rotary_base
         if self.rotary_base is not None and (size % 2 or self.rotary_base <= 0):

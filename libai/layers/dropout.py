@@ -1,15 +1,9 @@
 """Dropout whose mask is a function of seed, sample and position, so it is the same on any layout."""
 
 from libai import kernels
-from libai.errors import ConfigError
 from libai.layers.micro_batch import dropout_key
 from libai.runtime import flow, nn
-
-
-def check_probability(p: float) -> float:
-    if not 0 <= p <= 1:
-        raise ConfigError(f"A dropout probability must be between 0 and 1, not {p}.")
-    return p
+from libai.utils.checks import check_probability
 
 
 def dropout(x: flow.Tensor, p: float, training: bool) -> flow.Tensor:
@@ -19,7 +13,7 @@ def dropout(x: flow.Tensor, p: float, training: bool) -> flow.Tensor:
 class Dropout(nn.Module):
     def __init__(self, p: float = 0.5) -> None:
         super().__init__()
-        self.p = check_probability(p)
+        self.p = check_probability("p", p)
 
     def forward(self, x: flow.Tensor) -> flow.Tensor:
         return dropout(x, self.p, self.training)

@@ -1,8 +1,9 @@
 """Stochastic depth: drop a residual branch for whole samples."""
 
 from libai.kernels.ops import arange
-from libai.layers.dropout import check_probability, dropout
+from libai.layers.dropout import dropout
 from libai.runtime import flow, nn
+from libai.utils.checks import check_probability
 
 
 def drop_path(
@@ -20,7 +21,7 @@ def drop_path(
 class DropPath(nn.Module):
     def __init__(self, drop_prob: float = 0.0, scale_by_keep: bool = True) -> None:
         super().__init__()
-        self.drop_prob = check_probability(drop_prob)
+        self.drop_prob = check_probability("drop_prob", drop_prob)
         self.scale_by_keep = scale_by_keep
 
     def forward(self, x: flow.Tensor) -> flow.Tensor:

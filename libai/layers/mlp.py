@@ -3,11 +3,12 @@
 from libai import kernels
 from libai.layers.activation import GELU, GELUTanh, build_activation
 from libai.layers.adopt import runs_as
-from libai.layers.dropout import Dropout, check_probability, dropout
+from libai.layers.dropout import Dropout, dropout
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.linear import Linear
 from libai.layers.residual import finish_branch
 from libai.runtime import flow, nn
+from libai.utils.checks import check_probability
 
 
 class MLP(nn.Module):
@@ -35,7 +36,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self.layer_idx, self.gated = layer_idx, gated
-        self.activation_dropout_prob = check_probability(activation_dropout_prob)
+        self.activation_dropout_prob = check_probability("activation_dropout_prob", activation_dropout_prob)
 
         def linear(inputs: int, outputs: int, parallel: str, init: InitMethod) -> Linear:
             return Linear(inputs, outputs, bias, parallel, init, skip_bias_add=True, layer_idx=layer_idx)

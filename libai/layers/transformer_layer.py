@@ -6,12 +6,13 @@ from typing import Any
 from libai.layers import sharding
 from libai.layers.adopt import runs_as
 from libai.layers.attention import AttnMaskType, Cache, MultiheadAttention
-from libai.layers.dropout import check_probability, dropout
+from libai.layers.dropout import dropout
 from libai.layers.droppath import DropPath
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.layer_norm import build_norm
 from libai.layers.mlp import MLP
 from libai.runtime import flow, nn
+from libai.utils.checks import check_probability
 
 
 class TransformerLayer(nn.Module):
@@ -62,7 +63,7 @@ class TransformerLayer(nn.Module):
         self.init_method, self.output_layer_init_method = init_method, output_layer_init_method or init_method
         self.apply_residual_post_layernorm = apply_residual_post_layernorm
         self.attn_mask_type, self.layer_idx = attn_mask_type, layer_idx
-        self.input_dropout_prob = check_probability(input_dropout_prob)
+        self.input_dropout_prob = check_probability("input_dropout_prob", input_dropout_prob)
         self.attention_options: dict[str, Any] = dict(
             bias=bias,
             num_key_value_heads=num_key_value_heads,

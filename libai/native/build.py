@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from libai.files import cache_folder
 from libai.native.got import oneflow_folder, wheel_file
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -64,9 +65,7 @@ def ensure_built() -> Build:
 
 
 def _cache_folders() -> list[Path]:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    chosen = os.environ.get("LIBAI_CACHE") or os.path.join(base, "libai")
-    return [Path(chosen).absolute(), _shared_temp_folder()]
+    return [cache_folder(), _shared_temp_folder()]
 
 
 def _shared_temp_folder() -> Path:

@@ -1,12 +1,16 @@
-"""Build the tokenizer of a config's `tokenization` section."""
+"""Build the tokenizer of a config's `tokenization` section, and size the model's vocabulary to it."""
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Mapping
 from typing import Any
 
-from libai.config import instantiate
+from libai.config import instantiate, try_get_key
 from libai.errors import ConfigError
 from libai.tokenizer.tokenization_base import PreTrainedTokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def build_tokenizer(cfg: Any) -> PreTrainedTokenizer:
@@ -25,3 +29,29 @@ def build_tokenizer(cfg: Any) -> PreTrainedTokenizer:
             )
         tokenizer.append_eod = True
     return tokenizer
+
+
+def fit_vocabulary(cfg: Mapping[str, Any], tokenizer: Any, pretrained_size: int | None) -> None:
+    """Set the model's `vocab_size` in `cfg` from the tokenizer, where the config asks for that.
+
+    A new model gets the tokenizer's size if its own is None or is to be padded. A pretrained model, whose
+    vocabulary has `pretrained_size` entries, only grows, and only if the tokenizer has more.
+    """
+    # Padding ignores the tensor-parallel size, because the model must not depend on the layout.
+    multiple = cfg["tokenization"].get("make_vocab_size_divisible_by") or 1
+    key, sizes = "model.cfg", try_get_key(cfg, "model.cfg")
+    if pretrained_size is not None:
+        key, sizes = "model", cfg["model"]
+        if len(tokenizer) <= pretrained_size:
+            if pretrained_size % multiple:
+                logger.info(
+                    "The pretrained vocabulary of %d is not padded: more rows would change its loss.",
+                    pretrained_size,
+                )
+            return
+    elif sizes is None or "vocab_size" not in sizes or (sizes.vocab_size is not None and multiple == 1):
+        return
+    sizes.vocab_size = tokenizer.padded_vocab_size(multiple)
+    logger.info(
+        "%s.vocab_size is %d, from the tokenizer's %d entries.", key, sizes.vocab_size, len(tokenizer)
+    )

@@ -16,9 +16,9 @@ from tokenizers import AddedToken, Tokenizer, models
 from libai.errors import DataError
 from libai.tokenizer import framing, saved
 from libai.tokenizer.saved import SPECIAL_NAMES
-from libai.tokenizer.text_files import PathLike
 from libai.tokenizer.tokenization_base import PreTrainedTokenizer
 from libai.tokenizer.vocabulary_files import read_whole
+from libai.utils.text_files import PathLike
 
 logger = logging.getLogger(__name__)
 

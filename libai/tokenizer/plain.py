@@ -9,8 +9,8 @@ import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from libai.errors import ConfigError, DataError
-from libai.tokenizer.text_files import PathLike, find_text, read_text
 from libai.tokenizer.tokenization_base import PreTrainedTokenizer
+from libai.utils.text_files import PathLike, find_text, read_text
 
 
 class ByteTokenizer(PreTrainedTokenizer):

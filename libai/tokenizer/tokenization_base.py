@@ -18,7 +18,7 @@ import numpy as np
 from libai.errors import ConfigError, DataError
 from libai.tokenizer import framing, saved
 from libai.tokenizer.saved import SPECIAL_NAMES
-from libai.tokenizer.text_files import PathLike
+from libai.utils.text_files import PathLike
 
 _SPACE_TO_DROP = re.compile(r" (?=[.?!,]|n't\b|'(?:m|s|ve|re)\b)")
 

@@ -9,8 +9,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from libai.errors import ConfigError, DataError
 from libai.tokenizer.fast import FastTokenizer
-from libai.tokenizer.text_files import PathLike
 from libai.tokenizer.vocabulary_files import read_token_lines
+from libai.utils.text_files import PathLike
 
 
 class BertTokenizer(FastTokenizer):

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from libai.errors import ConfigError
 from libai.tokenizer.fast import FastTokenizer
-from libai.tokenizer.text_files import PathLike
 from libai.tokenizer.vocabulary_files import read_merges, read_token_ids
+from libai.utils.text_files import PathLike
 
 
 class GPT2Tokenizer(FastTokenizer):

@@ -7,8 +7,8 @@ from typing import Any
 from tokenizers import AddedToken, processors
 
 from libai.tokenizer.fast import FastTokenizer
-from libai.tokenizer.text_files import PathLike
 from libai.tokenizer.tokenization_gpt2 import byte_level_bpe
+from libai.utils.text_files import PathLike
 
 
 class RobertaTokenizer(FastTokenizer):

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from libai.errors import DataError
 from libai.tokenizer.fast import FastTokenizer
-from libai.tokenizer.text_files import PathLike
 from libai.tokenizer.vocabulary_files import read_sentencepiece
+from libai.utils.text_files import PathLike
 
 
 class T5Tokenizer(FastTokenizer):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from libai.errors import DataError
-from libai.tokenizer.text_files import PathLike, TextFile
 from libai.utils.json_files import read_object
+from libai.utils.text_files import PathLike, TextFile
 
 MAX_BYTES = 256 << 20  # the largest published tokenizer.json is about an eighth of this
 

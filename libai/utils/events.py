@@ -10,8 +10,8 @@ from typing import Any
 
 from libai.config.compare import read_flat, without_secrets
 from libai.errors import ConfigError
+from libai.utils.event_storage import EventStorage, HistoryBuffer, get_event_storage
 from libai.utils.extras import needs_extra
-from libai.utils.storage import EventStorage, HistoryBuffer, get_event_storage
 
 __all__ = [
     "CommonMetricPrinter",

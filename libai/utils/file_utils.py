@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 from libai.errors import DataError
-from libai.utils.machine import cache_folder
+from libai.files import cache_folder
 
 PathLike = str | os.PathLike[str]
 _TIMEOUT = 60  # seconds of silence

@@ -1,7 +1,6 @@
 """Facts about this machine and installation, for records, results and bug reports. Imports no OneFlow."""
 
 import hashlib
-import os
 import platform
 import subprocess
 from importlib import metadata
@@ -9,11 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import libai
-
-
-def cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "libai"
-    return Path(os.environ.get("LIBAI_CACHE") or shared).expanduser()
 
 
 def cpu_info(field: str) -> str:

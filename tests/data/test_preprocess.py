@@ -119,7 +119,7 @@ def test_a_bad_line_is_named_and_earlier_output_stays(tmp_path, capsys, line, me
     ids=range(7),
 )
 def test_refusals(tmp_path, capsys, monkeypatch, name, content, flags, message):
-    for module in ("tokenizer.text_files", "data.data_utils.corpus"):
+    for module in ("utils.text_files", "data.data_utils.corpus"):
         monkeypatch.setattr(f"libai.{module}.MAX_LINE", 50)
     assert preprocess(tmp_path, content, *flags.split(), name=name) != 0
     assert message in capsys.readouterr().err

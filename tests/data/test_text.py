@@ -38,7 +38,7 @@ def fields(dataset):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be", "utf-32"])
 def test_any_way_of_saving_gives_the_clean_tokens(tmp_path, monkeypatch, encoding, newline):
-    monkeypatch.setattr("libai.tokenizer.text_files._PIECE", 7)  # cuts fall inside characters and CRLF
+    monkeypatch.setattr("libai.utils.text_files._PIECE", 7)  # cuts fall inside characters and CRLF
     mark = "\ufeff" if encoding.startswith("utf-16") else ""
     path = save(tmp_path / "a.txt", (mark + TEXT.replace("\n", newline)).encode(encoding))
     assert bytes(read(path).tokens) == TEXT.encode()
@@ -58,7 +58,7 @@ def test_any_way_of_saving_gives_the_clean_tokens(tmp_path, monkeypatch, encodin
     ],
 )
 def test_unusable_files_are_named(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr("libai.tokenizer.text_files._PIECE", 7)
+    monkeypatch.setattr("libai.utils.text_files._PIECE", 7)
     with pytest.raises(DataError, match=message):
         read(save(tmp_path / "a.txt", content))
 
@@ -82,7 +82,7 @@ def test_bad_paths_and_arguments_are_named(tmp_path, monkeypatch):
 
 
 def test_a_folder_is_read_in_order_without_what_is_not_text(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("libai.tokenizer.text_files.logger.handlers", [caplog.handler])
+    monkeypatch.setattr("libai.utils.text_files.logger.handlers", [caplog.handler])
     root = tmp_path / "texts"
     files = {"c": "three", "b/x": "two\n", "a": "one", "b/empty": "", "b/logo.png": b"\x89PNG\0"}
     for name, content in {**files, ".git/x": "no", ".hidden": "no", "__pycache__/x": "no"}.items():
@@ -144,7 +144,7 @@ def test_a_damaged_cache_is_rebuilt(tmp_path, cache, damage):
 
 
 def test_many_readers_build_a_large_corpus_once_in_flat_memory(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr("libai.tokenizer.text_files._PIECE", 1 << 16)
+    monkeypatch.setattr("libai.utils.text_files._PIECE", 1 << 16)
     text = TEXT.encode() * 300_000
     path, encoded = save(tmp_path / "a.txt", text), []
 

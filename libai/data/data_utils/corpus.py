@@ -9,8 +9,8 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from libai.errors import DataError
-from libai.tokenizer.text_files import MAX_LINE, TextFile
 from libai.utils.json_files import without_repeats
+from libai.utils.text_files import MAX_LINE, TextFile
 
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 _TABLE_ENDINGS = (".csv", ".tsv", ".parquet", ".xlsx")

@@ -18,7 +18,7 @@ import numpy as np
 from libai.config.nodes import nearest
 from libai.data.data_utils.index_format import BadIndex, blocks, is_sorted, read_index, write_index
 from libai.errors import ConfigError, DataError
-from libai.tokenizer.text_files import PathLike
+from libai.utils.text_files import PathLike
 
 logger = logging.getLogger(__name__)
 

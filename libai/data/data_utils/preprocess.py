@@ -17,7 +17,7 @@ from libai.data.data_utils.indexed_dataset import make_builder
 from libai.data.workers import map_in_workers
 from libai.errors import DataError
 from libai.tokenizer import PreTrainedTokenizer
-from libai.tokenizer.text_files import TextFile
+from libai.utils.text_files import TextFile
 
 _JOB = 1 << 18  # characters that a worker gets at once, and that a tokenizer gets at once
 _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from libai.data.checks import check_count
 from libai.data.data_utils import IndexedDataset
 from libai.data.datasets.token_file import TokenFileDataset
 from libai.data.structures import Instance, instance_from_arrays
-from libai.tokenizer.text_files import PathLike
+from libai.utils.checks import check_count
+from libai.utils.text_files import PathLike
 
 
 class GPT2Dataset(TokenFileDataset):

@@ -18,7 +18,7 @@ from libai.data.structures import Instance, instance_from_arrays
 from libai.data.transforms import draws_nothing, to_array
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
-from libai.tokenizer.text_files import PathLike
+from libai.utils.text_files import PathLike
 
 logger = logging.getLogger(__name__)
 

@@ -14,14 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from libai.data import labels
-from libai.data.checks import check_count
 from libai.data.structures import Instance, instance_from_arrays, padded
 from libai.data.tables import Columns, Table, read_table
 from libai.errors import ConfigError
 from libai.runtime import flow
 from libai.tokenizer import PreTrainedTokenizer
-from libai.tokenizer.text_files import PathLike
+from libai.utils.checks import check_count
 from libai.utils.logger import log_first_n
+from libai.utils.text_files import PathLike
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import numpy as np
 from libai.data.data_utils import IndexedDataset
 from libai.data.datasets.bert_dataset import BertDataset
 from libai.data.structures import Instance
-from libai.tokenizer.text_files import PathLike
+from libai.utils.text_files import PathLike
 
 
 class RobertaDataset(BertDataset):

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from libai.data.checks import check_count, check_probability
 from libai.data.data_utils import IndexedDataset
 from libai.data.datasets.masked import MaskedDataset
 from libai.data.structures import UNSCORED, Instance, instance_from_arrays, padded
 from libai.errors import ConfigError
-from libai.tokenizer.text_files import PathLike
+from libai.utils.checks import check_count, check_probability
+from libai.utils.text_files import PathLike
 
 logger = logging.getLogger(__name__)
 _MEAN_SPAN = 3

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from fractions import Fraction
 
-from libai.data.checks import check_count, check_probability
 from libai.data.structures import UNSCORED, Instance, instance_from_arrays, padded
 from libai.data.token_cache import load_tokens
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
 from libai.tokenizer import PreTrainedTokenizer
-from libai.tokenizer.text_files import PathLike, TextFile
+from libai.utils.checks import check_count, check_probability
+from libai.utils.text_files import PathLike, TextFile
 
 
 class TextDataset(flow.utils.data.Dataset):

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from libai.data import mixing
-from libai.data.checks import check_count
+from libai.data import split_and_blend
 from libai.data.data_utils.indexed_dataset import IndexedDataset, find_prefix
 from libai.data.order import sample_index
 from libai.data.seeding import current_epoch
 from libai.data.structures import Instance
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
-from libai.tokenizer.text_files import PathLike
+from libai.utils.checks import check_count
+from libai.utils.text_files import PathLike
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class TokenFileDataset(flow.utils.data.Dataset):
     def split_documents(self, ratios: Sequence[Fraction]) -> list[TokenFileDataset]:
         """Data sets on consecutive runs of the documents. Only the first, for training, may repeat samples."""
         parts = []
-        for number, documents in enumerate(mixing.cut(len(self._doc_idx) - 1, ratios)):
+        for number, documents in enumerate(split_and_blend.cut(len(self._doc_idx) - 1, ratios)):
             parts.append(part := copy.copy(self))
             part._use(self._doc_idx[documents.start : documents.stop + 1])
             if number:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from libai.data.checks import check_count
 from libai.data.structures import UNSCORED, Instance, instance_from_arrays, padded
 from libai.errors import DataError
 from libai.runtime import flow
 from libai.tokenizer import PreTrainedTokenizer
-from libai.tokenizer.text_files import PathLike, find_text
+from libai.utils.checks import check_count
+from libai.utils.text_files import PathLike, find_text
 
 
 class WikiTextDataset(flow.utils.data.Dataset):

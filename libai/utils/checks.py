@@ -1,4 +1,4 @@
-"""Checks of the numbers that data sets, transforms and loaders take. Each returns its value."""
+"""Checks of the numbers that layers, data sets and loaders take. Each returns the value that it checked."""
 
 from numbers import Integral
 from typing import Any
@@ -13,7 +13,11 @@ def check_count(key: str, value: Any, least: int) -> int:
 
 
 def check_probability(key: str, value: Any, ends: bool = True) -> float:
-    """`ends` says whether 0 and 1 themselves will do."""
-    if not isinstance(value, int | float) or not (0 <= value <= 1 if ends else 0 < value < 1):
+    """`ends` says whether 0 and 1 themselves are allowed."""
+    try:  # A comparison, unlike a check of the type, also admits NumPy scalars and one-element tensors.
+        valid = 0 <= value <= 1 if ends else 0 < value < 1
+    except TypeError:
+        valid = False
+    if not valid:
         raise ConfigError(f"{key}={value!r} must be a number {'from 0 to 1' if ends else 'between 0 and 1'}.")
     return value
