@@ -7,6 +7,7 @@ from libai.layers.cross_entropy import ParallelCrossEntropyLoss, token_mean
 from libai.layers.dropout import Dropout
 from libai.layers.droppath import DropPath, drop_path
 from libai.layers.embedding import Embedding, PatchEmbedding, SinePositionalEmbedding, VocabEmbedding
+from libai.layers.kv_cache import KeyValueCache
 from libai.layers.layer_norm import LayerNorm, RMSLayerNorm
 from libai.layers.linear import Conv1D, Linear, Linear1D, SplitBWLinear
 from libai.layers.lm_logits import LMLogits
@@ -22,6 +23,7 @@ __all__ = [
     "DropPath",
     "Dropout",
     "Embedding",
+    "KeyValueCache",
     "LMLogits",
     "LayerNorm",
     "Linear",

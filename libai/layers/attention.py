@@ -1,6 +1,7 @@
 """Multi-head attention, with the heads shared among tensor ranks."""
 
 import enum
+import functools
 import logging
 from typing import Any
 
@@ -10,6 +11,7 @@ from libai.kernels.ops import arange
 from libai.layers import sharding
 from libai.layers.dropout import Dropout
 from libai.layers.initializers import InitMethod, xavier_normal
+from libai.layers.kv_cache import Cache, KeyValueCache, as_cache
 from libai.layers.linear import Linear
 from libai.layers.micro_batch import dropout_key
 from libai.layers.residual import finish_branch
@@ -20,8 +22,6 @@ from libai.utils.logger import log_first_n
 from libai.utils.mesh import divisors
 
 KeyValue = tuple[flow.Tensor, flow.Tensor]
-# The keys and values that each attention layer has seen, as the kernel takes them: [batch, length, heads, size].
-Cache = dict[nn.Module, KeyValue]
 
 
 class AttnMaskType(enum.Enum):
@@ -139,27 +139,28 @@ class MultiheadAttention(nn.Module):
         return [self._by_head(self.query(x), self.num_heads), *key_value.chunk(2, dim=3)]
 
     def _cross_parts(
-        self, x: flow.Tensor, encoder_states: flow.Tensor | None, past: KeyValue | None
+        self, x: flow.Tensor, encoder_states: flow.Tensor | None, cache: KeyValueCache | None
     ) -> list[flow.Tensor]:
-        if past is not None:
-            return [self._by_head(self.query(x), self.num_heads), *past]
+        if cache is not None and self in cache:
+            return [self._by_head(self.query(x), self.num_heads), *cache[self]]
         if encoder_states is None:
             raise ValueError("Cross attention needs encoder_states or past_key_value.")
-        return self._project(x, encoder_states)
+        query, key, value = self._project(x, encoder_states)
+        if cache is not None:
+            cache[self] = key, value
+        return [query, key, value]
 
     def _self_parts(
-        self, x: flow.Tensor, positions: flow.Tensor | None, past: KeyValue | None
+        self, x: flow.Tensor, positions: flow.Tensor | None, cache: KeyValueCache | None
     ) -> list[flow.Tensor]:
         query, key, value = self._project(x, x)
         if self.rotary_base is not None:
             if positions is not None:
                 positions = sharding.to_stage(positions, self.layer_idx)
-            elif past is not None:
-                positions = arange(x.shape[1], query).unsqueeze(0) + past[0].shape[1]
+            elif cache is not None and self in cache:
+                positions = arange(x.shape[1], query).unsqueeze(0) + cache.length(self)
             query, key = (kernels.rotary(part, positions, self.rotary_base) for part in (query, key))
-        if past is not None:
-            key, value = flow.cat([past[0], key], dim=1), flow.cat([past[1], value], dim=1)
-        return [query, key, value]
+        return [query, key, value] if cache is None else [query, *cache.append(self, key, value)]
 
     def forward(
         self,
@@ -176,21 +177,21 @@ class MultiheadAttention(nn.Module):
     ) -> Any:
         """`positions` [batch or 1, length] are the rotary ones, `position_bias` [1, heads, queries, keys] is
         added to the scores, and `residual` to the result. `cache` does the work of `past_key_value` and
-        `use_cache` without their copies: pass one dict to every layer at every step."""
-        past = cache.get(self) if cache else None
-        if past_key_value is not None:
-            past = past_key_value[0].transpose(1, 2), past_key_value[1].transpose(1, 2)
-        keeps = use_cache or cache is not None
+        `use_cache` without their copies: pass one `KeyValueCache` to every layer at every step."""
+        if cache is None and (use_cache or past_key_value is not None):
+            cache = {}
+        cache = None if cache is None else as_cache(cache)
+        if cache is not None and past_key_value is not None:
+            cache[self] = past_key_value[0].transpose(1, 2), past_key_value[1].transpose(1, 2)
         if self.is_cross_attention:
-            parts = self._cross_parts(hidden_states, encoder_states, past)
-        elif self.is_packed and not keeps and past is None and self.rotary_base is None:
+            parts = self._cross_parts(hidden_states, encoder_states, cache)
+        elif self.is_packed and cache is None and self.rotary_base is None:
             parts = [self._by_head(self.query_key_value(hidden_states), self.num_heads)]  # read side by side
         else:
-            parts = self._self_parts(hidden_states, positions, past)
-        if cache is not None:
-            cache[self] = parts[1], parts[2]
+            parts = self._self_parts(hidden_states, positions, cache)
+        attend: Any = kernels.attention if cache is None else functools.partial(cache.attention, self)
         dropout_p = self.attention_dropout_prob if self.training else 0.0
-        context = kernels.attention(
+        context = attend(
             *parts,
             mask=None if attention_mask is None else sharding.to_stage(attention_mask, self.layer_idx),
             causal=self.attn_mask_type == AttnMaskType.causal and not self.is_cross_attention,
@@ -201,7 +202,9 @@ class MultiheadAttention(nn.Module):
         ).flatten(2)
         y, bias = self.dense(context if self.heads_are_split else sharding.replicate(context))
         output = finish_branch(y, bias, self.output_dropout, residual)
-        return (output, (parts[1].transpose(1, 2), parts[2].transpose(1, 2))) if use_cache else output
+        if use_cache and cache is not None:
+            return output, tuple(x.transpose(1, 2) for x in cache[self])
+        return output
 
     def extra_repr(self) -> str:
         return f"hidden_size={self.hidden_size}, num_heads={self.num_heads}"

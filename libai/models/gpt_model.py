@@ -12,9 +12,9 @@ from libai.layers import (
     VocabEmbedding,
 )
 from libai.layers.adopt import runs_as
-from libai.layers.attention import Cache
 from libai.layers.cross_entropy import cross_entropy, token_mean
 from libai.layers.initializers import InitMethod
+from libai.layers.kv_cache import Cache, KeyValueCache
 from libai.models.utils.heads import lm_outputs
 from libai.models.utils.keywords import arguments_in, keywords_from
 from libai.models.utils.sequences import (
@@ -190,6 +190,6 @@ class GPTForPreTraining(nn.Module):
         encoded: None = None,
     ) -> tuple[flow.Tensor, Cache]:
         """The scores [batch, vocabulary] of the token after `input_ids`, and the cache with them added."""
-        model, cache = self.GPT_model, cache or {}
+        model, cache = self.GPT_model, KeyValueCache() if cache is None else cache
         last = token_at(model.hidden_states(input_ids, attention_mask, positions, cache), -1)
         return model.lm_head(last, model.word_embeddings_weight()), cache

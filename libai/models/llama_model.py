@@ -4,7 +4,7 @@ from typing import Any
 
 from libai.config import configurable
 from libai.layers import AttnMaskType, RMSLayerNorm, TransformerLayer, VocabEmbedding
-from libai.layers.attention import Cache
+from libai.layers.kv_cache import Cache, KeyValueCache
 from libai.models.utils.heads import lm_outputs, vocabulary_head
 from libai.models.utils.keywords import arguments_in, keywords_from
 from libai.models.utils.sequences import check_ids, decoding_mask, decoding_positions, token_at
@@ -122,6 +122,6 @@ class LlamaForCausalLM(nn.Module):
         encoded: None = None,
     ) -> tuple[flow.Tensor, Cache]:
         """The scores [batch, vocabulary] of the token after `input_ids`, and the cache with them added."""
-        cache = cache or {}
+        cache = KeyValueCache() if cache is None else cache
         last = token_at(self.model(input_ids, attention_mask, positions, cache), -1)
         return self.lm_head(last, self._head_weight()), cache

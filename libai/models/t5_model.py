@@ -14,8 +14,8 @@ from libai.layers import (
     sharding,
 )
 from libai.layers.adopt import runs_as
-from libai.layers.attention import Cache
 from libai.layers.initializers import InitMethod
+from libai.layers.kv_cache import Cache, KeyValueCache
 from libai.layers.layer_norm import build_norm
 from libai.models.utils.heads import lm_outputs, outputs_of_logits, vocabulary_head
 from libai.models.utils.keywords import arguments_in, keywords_from
@@ -280,7 +280,7 @@ class T5ForPreTraining(nn.Module):
         """The scores [batch, vocabulary] of the decoder's token after `input_ids`, and the cache with them added."""
         if encoded is None:
             raise DataError("T5's next_scores needs `encoded`, which model.encode(input_ids, mask) returns.")
-        model, cache = self.t5_model, cache or {}
+        model, cache = self.t5_model, KeyValueCache() if cache is None else cache
         mask = decoding_mask(attention_mask, input_ids, cache)
         crossing = kernel_mask(encoded.mask, input_ids, encoded.states.shape[1])
         x = model.decode(model.embedding(input_ids, None, positions), mask, encoded.states, crossing, cache)

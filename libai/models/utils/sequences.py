@@ -4,8 +4,8 @@ from libai.errors import DataError
 from libai.kernels.ops import arange, split_like
 from libai.layers import Embedding, sharding
 from libai.layers.adopt import runs_as
-from libai.layers.attention import Cache
 from libai.layers.initializers import InitMethod
+from libai.layers.kv_cache import Cache, as_cache
 from libai.runtime import flow
 
 
@@ -37,7 +37,7 @@ def kernel_mask(
 
 def cached_length(cache: Cache | None) -> int:
     """How many tokens self attention has seen. It is the first to write to the cache."""
-    return next(iter(cache.values()))[0].shape[1] if cache else 0
+    return 0 if cache is None else as_cache(cache).length()
 
 
 def decoding_mask(
