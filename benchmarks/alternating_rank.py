@@ -12,8 +12,8 @@ from pathlib import Path
 
 from libai.config import LazyConfig
 from libai.engine import DefaultTrainer
+from libai.parallel import shards
 from libai.utils import distributed as dist
-from libai.utils import shards
 from libai.utils.events import EventStorage
 
 

@@ -45,8 +45,8 @@ def status_bytes(field):
 @contextlib.contextmanager
 def measured(name, most_extra=None):
     """Prints the time, the largest peak of any rank, and the most that a rank grew by."""
+    from libai.parallel.shards import wait_for_ops
     from libai.utils import distributed as dist
-    from libai.utils.shards import wait_for_ops
 
     dist.synchronize()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak

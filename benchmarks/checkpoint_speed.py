@@ -58,9 +58,9 @@ def on_ranks(args):
 
     from libai.bench.checkpoint.ranks import drop_from_page_cache
     from libai.checkpoint import Checkpointer
+    from libai.parallel import shards
     from libai.runtime import flow, nn
     from libai.utils import distributed as dist
-    from libai.utils import shards
 
     rank, count, root = dist.get_rank(), round(args.gib * 32), Path(args.scratch)
     model, where = nn.Module(), (flow.placement.all("cpu"), [flow.sbp.split(0)])

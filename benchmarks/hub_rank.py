@@ -17,7 +17,7 @@ from libai.utils import distributed as dist
 from tests.hub.cases import scores
 
 folder, size = Path(sys.argv[1]), dist.get_world_size()
-dist.set_mesh(dist.build_mesh(dict(tensor_parallel_size=size)))
+dist.setup_dist_util(dict(tensor_parallel_size=size))
 for case, source in json.loads((folder / "cases.json").read_text()).items():
     inputs = safetensors.numpy.load_file(folder / case / "inputs.safetensors")
     model, run = load_pretrained(source), folder / case / "run"

@@ -10,9 +10,9 @@ from benchmarks.turns import resident_mib
 from libai.config import LazyConfig, default_argument_parser
 from libai.data import DistTensorData, Instance
 from libai.engine import DefaultTrainer, default_setup, hooks
+from libai.parallel import shards
 from libai.runtime import flow
 from libai.utils import distributed as dist
-from libai.utils import shards
 
 
 class RandomTokens(flow.utils.data.Dataset):

@@ -33,8 +33,8 @@ def train(mode: str, updates: str) -> None:
 
 def attend(length: str) -> None:
     from libai import kernels
+    from libai.parallel import shards
     from libai.runtime import flow
-    from libai.utils import shards
 
     for positions in 2, int(length):  # the first pass loads the code
         before = resident_mib("VmRSS")

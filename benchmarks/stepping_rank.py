@@ -15,9 +15,9 @@ from libai.config import LazyCall, LazyConfig, get_config
 from libai.data import DistTensorData, Instance
 from libai.engine import hooks
 from libai.models import BertForClassification
+from libai.parallel import shards
 from libai.runtime import flow
 from libai.utils import distributed as dist
-from libai.utils import shards
 
 
 class Samples(flow.utils.data.Dataset):

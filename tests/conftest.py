@@ -7,5 +7,5 @@ def default_layout():
     yield
     import sys
 
-    if dist := sys.modules.get("libai.utils.distributed"):
-        dist.set_mesh(dist.build_mesh({}))
+    if layout := sys.modules.get("libai.parallel.layout"):
+        layout.set_mesh(None)

@@ -16,6 +16,7 @@ ORDER = [
     {"models", "evaluation", "pipeline"},
     {"layers", "data", "optim", "scheduler", "checkpoint"},
     {"kernels", "tokenizer"},
+    {"parallel"},
     {"utils"},
     {"runtime", "native"},
     {"config"},
@@ -24,7 +25,7 @@ ORDER = [
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 # The original's import paths, which only re-export.
-OLD_PATHS = {"libai.utils.checkpoint", "libai.evaluation.evaluator"}
+OLD_PATHS = {"libai.utils.checkpoint", "libai.utils.distributed", "libai.evaluation.evaluator"}
 OLD_PATHS |= {f"libai.models.utils.model_loader.{name}" for name in ("__init__", "base_loader")}
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.checkpoint import boxes
 from libai.checkpoint import manifest as manifests
 from libai.checkpoint.catalog import RECEIPT
@@ -22,7 +23,6 @@ from libai.checkpoint.outcome import as_checkpoint_error, together
 from libai.checkpoint.store import Store
 from libai.checkpoint.writer import chunks_of
 from libai.errors import CheckpointError
-from libai.utils import distributed as dist
 from libai.utils.memory import available_memory
 
 _PATIENCE_SECONDS = 3600.0
@@ -40,9 +40,9 @@ class Snapshot:
         size = sum(shard.nbytes for shard in shards)
         if size > len(self._buffer):
             self._buffer = np.empty(0, np.uint8)
-        wanted = dist.all_gather_array(np.array(0 if len(self._buffer) else size, np.int64))
+        wanted = parallel.all_gather_array(np.array(0 if len(self._buffer) else size, np.int64))
         if wanted.any():
-            on_host = wanted.reshape(dist.get_num_nodes(), -1).sum(1).max()
+            on_host = wanted.reshape(parallel.get_num_nodes(), -1).sum(1).max()
             together(lambda: self._allocate(size, int(on_host)))
         copies, start = [], 0
         for shard in shards:
@@ -83,7 +83,7 @@ class BackgroundSave:
         commit: Callable[[list], None],
     ) -> None:
         self.error: CheckpointError | None = None
-        self._store, self._paths, self._rank = store, paths, dist.get_rank()
+        self._store, self._paths, self._rank = store, paths, parallel.get_rank()
         self._written, self._given_up = threading.Event(), threading.Event()
         self._handling = sys.exc_info()[1]  # a save may itself be the answer to an exception
         # Not a daemon: a script that ends without wait() still gets its checkpoint.

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from libai import parallel
 from libai.checkpoint import boxes
 from libai.checkpoint.manifest import DTYPES
 from libai.checkpoint.memory import Shard, as_bytes
 from libai.checkpoint.writer import chunks_of, in_file_order
+from libai.parallel.shards import read_local, wait_for_ops
 from libai.runtime import flow
-from libai.utils import distributed as dist
-from libai.utils.shards import read_local, wait_for_ops
 
 
 class Consolidation:
@@ -23,16 +23,16 @@ class Consolidation:
         self._chunk_bytes = chunk_bytes
         self._holders: dict[str, list[tuple[int, boxes.Box]]] = defaultdict(list)
         whole = {}
-        for rank, shards in enumerate(dist.all_gather_py_object([replace(s, array=None) for s in own])):
+        for rank, shards in enumerate(parallel.all_gather_py_object([replace(s, array=None) for s in own])):
             for shard in shards:
                 self._holders[shard.key].append((rank, shard.box))
                 whole[shard.key] = replace(shard, box=boxes.whole(shard.shape))
         self._whole = in_file_order(whole.values())
-        self.shards = self._whole if dist.is_main_process() else []
+        self.shards = self._whole if parallel.is_main_process() else []
 
     def blocks(self) -> Iterator[np.ndarray]:
         """On rank 0, the values of `chunks_of(self.shards)`. Other ranks send theirs and yield nothing."""
-        rank = dist.get_rank()
+        rank = parallel.get_rank()
         for shard, box in chunks_of(self._whole, self._chunk_bytes):
             parts = [(at, boxes.overlap(box, held)) for at, held in self._holders[shard.key]]
             found = [(at, part) for at, part in parts if part is not None]

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.checkpoint.boxes import Box, volume, whole
 from libai.checkpoint.manifest import DTYPES, MAX_AXES
 from libai.errors import CheckpointError
+from libai.parallel import shards
 from libai.runtime import flow
-from libai.utils import distributed as dist
-from libai.utils import shards
 
 FLOW_DTYPES = dict(
     F64=flow.float64, F32=flow.float32, F16=flow.float16, BF16=flow.bfloat16,
@@ -98,7 +98,7 @@ def local_shards(values: Iterable[tuple[str, Any]]) -> list[Shard]:
     for key, value in values:
         dtype, shape = dtype_name(key, value), tuple(value.shape)
         if isinstance(value, np.ndarray):
-            found.append(Shard(key, dtype, shape, whole(shape), value, dist.is_main_process()))
+            found.append(Shard(key, dtype, shape, whole(shape), value, parallel.is_main_process()))
         elif (box := shards.local_slices(value)) is not None:
             local = value.detach() if value.is_local else value.detach().to_local()
             found.append(Shard(key, dtype, shape, box, local, shards.is_first_replica(value)))

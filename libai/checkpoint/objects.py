@@ -15,11 +15,11 @@ from libai.checkpoint.manifest import DTYPES, Manifest
 from libai.checkpoint.memory import FLOW_DTYPES
 from libai.checkpoint.weights import match_weights, misfit, names_by_tensor, unwrapped
 from libai.errors import CheckpointError
-from libai.runtime import flow, nn
+from libai.runtime import flow, nn, private
 from libai.scheduler import restore_scheduler, scheduler_state
 
 logger = logging.getLogger(__name__)
-_SCHEDULERS = flow.optim.lr_scheduler._LRScheduler, flow.optim.lr_scheduler.ReduceLROnPlateau
+_SCHEDULERS = private.LRScheduler, flow.optim.lr_scheduler.ReduceLROnPlateau
 
 
 def kind_of(name: str, obj: Any) -> str:

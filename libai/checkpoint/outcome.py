@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
+from libai import parallel
 from libai.errors import CheckpointError, LibaiError
-from libai.utils import distributed as dist
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -29,21 +29,19 @@ def as_checkpoint_error(error: Exception) -> CheckpointError:
     if isinstance(error, LibaiError):
         return CheckpointError(str(error))
     # Probably the user's own `state_dict`, whose traceback has to reach the rank that prints.
-    return CheckpointError(f"On rank {dist.get_rank()}:\n{''.join(traceback.format_exception(error))}")
+    return CheckpointError(f"On rank {parallel.get_rank()}:\n{''.join(traceback.format_exception(error))}")
+
+
+def _failing_as_checkpoint(work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except Exception as error:
+        raise as_checkpoint_error(error) from None
 
 
 def gather(work: Callable[[], T]) -> list[T]:
-    """Run `work` on every rank. Each gets all the results, or else the first failed rank's error."""
-    result, failure = None, None
-    try:
-        result = work()
-    except Exception as error:
-        failure = as_checkpoint_error(error)
-    outcomes = dist.all_gather_py_object((result, failure))
-    for _, failure in outcomes:
-        if failure is not None:
-            raise failure
-    return [result for result, _ in outcomes]
+    """`parallel.on_each_rank`, with any failure as a `CheckpointError`."""
+    return parallel.on_each_rank(lambda: _failing_as_checkpoint(work))
 
 
 def together(work: Callable[[], T]) -> T:
@@ -54,8 +52,8 @@ def together(work: Callable[[], T]) -> T:
 
 
 def on_main(work: Callable[[], T]) -> T:
-    """Run `work` on rank 0; every rank gets its result or its error."""
-    return gather(lambda: work() if dist.is_main_process() else None)[0]  # type: ignore[return-value]
+    """`parallel.on_main`, with any failure as a `CheckpointError`."""
+    return parallel.on_main(lambda: _failing_as_checkpoint(work))
 
 
 def retrying(work: Callable[[], T]) -> T:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.checkpoint import tree
 from libai.checkpoint.background import BackgroundSave, Snapshot
 from libai.checkpoint.catalog import Catalog
@@ -19,7 +20,6 @@ from libai.checkpoint.memory import Shard, local_shards
 from libai.checkpoint.objects import describe
 from libai.checkpoint.outcome import gather, on_main, retrying
 from libai.checkpoint.writer import in_file_order, own_blocks, write_file
-from libai.utils import distributed as dist
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +49,11 @@ class Save:
         self._consolidation = Consolidation(self._shards, chunk_bytes) if consolidated else None
         if self._consolidation:
             self._shards = self._consolidation.shards
-        writers = ["consolidated"] if consolidated else [f"rank{r:05d}" for r in range(dist.get_world_size())]
+        writers = (
+            ["consolidated"] if consolidated else [f"rank{r:05d}" for r in range(parallel.get_world_size())]
+        )
         self._paths = [f"{name}/{writer}-{token}.safetensors" for writer in writers]
-        self._path = self._paths[0 if consolidated else dist.get_rank()]
+        self._path = self._paths[0 if consolidated else parallel.get_rank()]
 
     def run(self) -> None:
         shares = retrying(self._write_all)

@@ -46,21 +46,23 @@ def main(argv: list[str]) -> int:
 
 
 def on_rank() -> None:
+    from libai import parallel
     from libai.inference import generate, stream
     from libai.inference.sampling import Sampling
     from libai.inference.scoring import is_encoder_decoder
-    from libai.utils import distributed as dist
 
     args = _parse(sys.argv[1:])
     sampling = Sampling(args.temperature, args.top_k, args.top_p)  # refused before the model is loaded
-    prompts = dist.broadcast_py_object(_read_prompts(args.prompts) if dist.is_main_process() else None)
-    dist.setup_dist_util({"tensor_parallel_size": dist.get_world_size()})
+    prompts = parallel.broadcast_py_object(
+        _read_prompts(args.prompts) if parallel.is_main_process() else None
+    )
+    parallel.setup_dist_util({"tensor_parallel_size": parallel.get_world_size()})
     model, tokenizer, options = _open(args.model)
     options.update(vars(sampling), seed=args.seed, skip_special_tokens=not args.special_tokens)
 
     def show(pieces: Iterable[str]) -> None:
         for piece in pieces:  # on every rank, since reading a stream runs the model
-            if dist.is_main_process():
+            if parallel.is_main_process():
                 _write(piece)
 
     starts = [""] * len(prompts) if is_encoder_decoder(model) else prompts

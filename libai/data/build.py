@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import ListConfig, TupleConfig
 
+from libai import parallel
 from libai.config import instantiate
 from libai.config.instantiate import resolve_target
 from libai.config.names import parameters, takes_any_keyword
@@ -18,7 +19,6 @@ from libai.data.samplers import CyclicSampler, SingleRoundSampler
 from libai.data.structures import Instance
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
-from libai.utils import distributed as dist
 
 __all__ = [
     "build_image_test_loader",
@@ -232,8 +232,8 @@ def _mix(datasets: list[Any], mixer: Any) -> Any:
 def _sampler(sampler: Any, dataset: Any, batch_size: int, **extra: int) -> Any:
     layout = {
         "micro_batch_size": batch_size,
-        "data_parallel_rank": dist.get_data_parallel_rank(),
-        "data_parallel_size": dist.get_data_parallel_size(),
+        "data_parallel_rank": parallel.get_data_parallel_rank(),
+        "data_parallel_size": parallel.get_data_parallel_size(),
     }
     if is_call(sampler):
         target = resolve_target(sampler["_target_"])
@@ -267,5 +267,5 @@ def _loader(
             raise ConfigError(f"The loader has no option {key}={value!r}. Correct or remove it.")
         logger.info(f"The loader option {key}={value!r} has no effect.")
     collate = trivial_batch_collator if collate_fn is None else _built(collate_fn)
-    whole = global_batch_size or batch_size * dist.get_data_parallel_size()
+    whole = global_batch_size or batch_size * parallel.get_data_parallel_size()
     return Loader(dataset, sampler, batch_size, training, seed, num_workers, collate, whole, init)

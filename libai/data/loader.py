@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from libai import parallel
 from libai.data.mixup import Mixup
 from libai.data.samplers import CyclicSampler, SingleRoundSampler
 from libai.data.seeding import borrowed_generators, in_epoch, is_deterministic, seed_generators
@@ -17,7 +18,6 @@ from libai.data.structures import DistTensorData, Instance
 from libai.data.workers import map_in_workers
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
-from libai.utils import distributed as dist
 from libai.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Loader:
         self.training, self.seed = training, seed
         self.num_workers, self.worker_init_fn = num_workers, worker_init_fn
         check_count("num_workers", num_workers, 0)
-        self._rank, self._ranks = dist.get_data_parallel_rank(), dist.get_data_parallel_size()
+        self._rank, self._ranks = parallel.get_data_parallel_rank(), parallel.get_data_parallel_size()
         if self.global_batch_size < 1 or self.global_batch_size % (self.batch_size * self._ranks):
             raise ConfigError(
                 f"global_batch_size={self.global_batch_size} must be a multiple of the micro-batch size "

@@ -10,8 +10,8 @@ import numpy as np
 
 from libai.data.structures import DistTensorData, Instance
 from libai.errors import ConfigError, DataError
+from libai.parallel import shards
 from libai.runtime import flow
-from libai.utils import shards
 from libai.utils.checks import check_count, check_probability
 
 

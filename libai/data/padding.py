@@ -9,7 +9,7 @@ import numpy as np
 from libai.data.loader import trivial_batch_collator
 from libai.data.structures import DistTensorData, Instance
 from libai.errors import DataError
-from libai.utils import shards
+from libai.parallel import shards
 
 _MULTIPLE = 8  # keeps the shapes few, for a graph, and divisible among tensor ranks
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sized
 
+from libai import parallel
 from libai.data.order import sample_indices
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
-from libai.utils import distributed as dist
 from libai.utils.checks import check_count
 
 
@@ -20,8 +20,8 @@ class _Sampler(flow.utils.data.Sampler):
         self.data_size = len(dataset)
         self.micro_batch_size = batch
         self.shuffle = shuffle
-        self.data_parallel_rank = dist.get_data_parallel_rank() if rank is None else rank
-        self.data_parallel_size = dist.get_data_parallel_size() if ranks is None else ranks
+        self.data_parallel_rank = parallel.get_data_parallel_rank() if rank is None else rank
+        self.data_parallel_size = parallel.get_data_parallel_size() if ranks is None else ranks
         self.seed = seed
         if self.data_size == 0:
             raise DataError(f"The data set {type(dataset).__name__} is empty. Check its path and filters.")

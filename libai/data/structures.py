@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.errors import DataError
+from libai.parallel.shards import from_local
 from libai.runtime import flow
-from libai.utils import distributed as dist
-from libai.utils.shards import from_local
 
 UNSCORED = -100  # the label of a place that adds nothing to the loss
 
@@ -46,12 +46,12 @@ class DistTensorData:
         if placement is None:
             # "cuda" stands for the run's device, which may be the CPU even where there is a GPU.
             device = None if device_type == "cuda" else device_type
-            placement = dist.get_layer_placement(self.placement_idx, device)
+            placement = parallel.get_layer_placement(self.placement_idx, device)
         if sbp is None:
-            axes = self._split_axes()
-            sbp = dist.get_nd_sbp([flow.sbp.broadcast if a is None else flow.sbp.split(a) for a in axes])
-            if axes[1] is not None:
-                local = _tensor_rank_part(local, axes[1])
+            splits = self._split_dimensions()
+            sbp = parallel.sbp(**{axis: flow.sbp.split(dimension) for axis, dimension in splits.items()})
+            if "tensor" in splits:
+                local = _tensor_rank_part(local, splits["tensor"])
         sbp = list(sbp) if isinstance(sbp, list | tuple) else [sbp]
         shape = list(local.shape)
         for one, ranks in zip(sbp, np.shape(placement.ranks), strict=True):
@@ -60,7 +60,8 @@ class DistTensorData:
                     shape[axis] *= ranks
         self.tensor = from_local(local, tuple(shape), placement, sbp)
 
-    def _split_axes(self) -> list[int | None]:
+    def _split_dimensions(self) -> dict[str, int]:
+        """The dimension that `sbp_list` splits along each mesh axis."""
         matches = [re.fullmatch(r"broadcast|split_(\d+)", str(name)) for name in self.sbp_list]
         axes = [int(m[1]) if m[1] else None for m in matches if m]
         if len(matches) != 2 or len(axes) != 2 or any(a is not None and a >= self.tensor.ndim for a in axes):
@@ -68,7 +69,7 @@ class DistTensorData:
                 f"sbp_list={self.sbp_list} does not fit a tensor of shape {tuple(self.tensor.shape)}. Give "
                 "two entries, for data and tensor ranks, each 'broadcast' or 'split_<dimension>'."
             )
-        return axes
+        return {name: axis for name, axis in zip(("data", "tensor"), axes, strict=True) if axis is not None}
 
     @staticmethod
     def stack(rows: Sequence[DistTensorData]) -> DistTensorData:
@@ -86,14 +87,14 @@ class DistTensorData:
 
 
 def _tensor_rank_part(local: flow.Tensor, axis: int) -> flow.Tensor:
-    size = dist.get_tensor_parallel_size()
+    size = parallel.get_tensor_parallel_size()
     part, rest = divmod(local.shape[axis], size)
     if rest:
         raise DataError(
             f"sbp_list splits dimension {axis} of shape {tuple(local.shape)} over {size} tensor ranks, which "
             f"does not divide. Pad it to a multiple of {size}, or use 'broadcast'."
         )
-    return local.narrow(axis, dist.get_rank() % size * part, part).contiguous()
+    return local.narrow(axis, parallel.get_rank() % size * part, part).contiguous()
 
 
 def _stack(tensors: Sequence[flow.Tensor]) -> flow.Tensor:

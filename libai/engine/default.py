@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from libai import models, optim, scheduler
+from libai import models, optim, parallel, scheduler
 from libai.checkpoint import Checkpointer
 from libai.config import instantiate, try_get_key
 from libai.config.check import with_defaults
@@ -34,7 +34,6 @@ from libai.optim.update import create_moments
 from libai.runtime import flow, nn
 from libai.tokenizer import build_tokenizer
 from libai.tokenizer.build import fit_vocabulary
-from libai.utils import distributed as dist
 from libai.utils.events import (
     CommonMetricPrinter,
     EventWriter,
@@ -169,7 +168,7 @@ class DefaultTrainer(TrainerBase):
                 hooks.EvalHook(evaluation.eval_period, lambda: self.test(self.cfg, self.test_loader, model))
             )
         # Rows are written before checkpoints, so that a resumed run has every row.
-        if dist.is_main_process() and not is_dry_run():
+        if parallel.is_main_process() and not is_dry_run():
             built.append(hooks.PeriodicWriter(self.build_writers(), train.log_period))
         if evaluates:
             best = evaluation.eval_period, self.checkpointer, evaluation.eval_metric, evaluation.eval_mode
@@ -178,7 +177,7 @@ class DefaultTrainer(TrainerBase):
             self.checkpointer, train.checkpointer.period, self.max_iter, train.checkpointer.max_to_keep
         )
         built += [saver, SaveOnTerminate(saver, self.checkpointer)]
-        if train.dist.pipeline_trace_iter is not None and dist.get_pipeline_parallel_size() > 1:
+        if train.dist.pipeline_trace_iter is not None and parallel.get_pipeline_parallel_size() > 1:
             assert isinstance(self._trainer, EagerTrainer)
             path = Path(train.output_dir, "trace.json")
             built.append(PipelineTrace(self._trainer.runner, train.dist.pipeline_trace_iter, path))
@@ -309,7 +308,7 @@ class DefaultTrainer(TrainerBase):
     @classmethod
     def test(cls, cfg: Any, test_loaders: Sequence[Any], model: Any, evaluator: Any = None) -> dict[str, Any]:
         """Each test set's results by its name; with one test set, its results alone."""
-        batch_size, results = cfg.train.test_micro_batch_size * dist.get_data_parallel_size(), {}
+        batch_size, results = cfg.train.test_micro_batch_size * parallel.get_data_parallel_size(), {}
         for name, loader in loaders.named(test_loaders).items():
             results[name] = inference_on_dataset(
                 model,

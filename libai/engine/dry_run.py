@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from libai.engine.measuring import peak_memory_by_rank
+from libai.parallel import shards
 from libai.runtime import flow
-from libai.utils import shards
 from libai.utils.events import EventStorage
 from libai.utils.memory import format_size
 

@@ -15,13 +15,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from libai import checkpoint
+from libai import checkpoint, parallel
 from libai.engine.hook_base import HookBase, is_due
 from libai.errors import ConfigError
 from libai.evaluation.utils import flatten_results_dict
+from libai.parallel import shards
 from libai.runtime import flow
-from libai.utils import distributed as dist
-from libai.utils import shards
 from libai.utils.events import EventWriter, format_duration
 
 __all__ = [
@@ -204,7 +203,7 @@ class ProgressBar(HookBase):
         self._bar: Any = None
 
     def before_train(self) -> None:
-        if dist.is_main_process() and sys.stderr.isatty():
+        if parallel.is_main_process() and sys.stderr.isatty():
             start = self.trainer.start_iter
             self._bar = tqdm(total=self._max_iter, initial=start, dynamic_ncols=True, leave=False, miniters=1)
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from libai import parallel
 from libai.config import LazyConfig, default_argument_parser
 from libai.data.seeding import seed_generators
 from libai.engine.default import DefaultTrainer, build_checkpointer, seeded_model
@@ -15,7 +16,6 @@ from libai.engine.startup import default_setup
 from libai.errors import ConfigError
 from libai.evaluation import flatten_results_dict
 from libai.hub.pretrained import Origin
-from libai.utils import distributed as dist
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def evaluate(cfg: Any, resume: bool, trainer_class: type[DefaultTrainer]) -> Non
     if resolve_plan(cfg).use_graph:
         model = trainer_class.build_graph(cfg, model, is_train=False)
     results = flatten_results_dict(trainer_class.test(cfg, test_loaders, model))
-    if dist.is_main_process():
+    if parallel.is_main_process():
         row = {key: float(value) if math.isfinite(value) else None for key, value in results.items()}
         with Path(cfg.train.output_dir, "eval_metrics.json").open("a", encoding="utf-8") as file:
             print(json.dumps(row, sort_keys=True), file=file)

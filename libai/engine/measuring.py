@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from libai import parallel
 from libai.engine.hook_base import HookBase, is_due
 from libai.errors import ConfigError
 from libai.kernels import meters
 from libai.pipeline import write_chrome_trace
 from libai.pipeline.runner import Runner
-from libai.runtime import flow, kernel_status, plugin
-from libai.utils import distributed as dist
+from libai.runtime import kernel_status, plugin, private
 from libai.utils.memory import peak_memory
 
 logger = logging.getLogger(__name__)
@@ -20,11 +20,8 @@ logger = logging.getLogger(__name__)
 
 def peak_memory_by_rank() -> list[int]:
     """Bytes on each rank's device. Every rank must call this."""
-    if dist.get_dist_util().device_type == "cuda":
-        own = int(flow._oneflow_internal.GetCUDAMemoryUsed() * 2**20)  # OneFlow keeps no peak of its own
-    else:
-        own = peak_memory()
-    return dist.all_gather_array(np.array([own], np.int64))[:, 0].tolist()
+    own = private.cuda_memory_used() if parallel.get_mesh().device_type == "cuda" else peak_memory()
+    return parallel.all_gather_array(np.array([own], np.int64))[:, 0].tolist()
 
 
 class ResourceMeter(HookBase):
@@ -59,7 +56,7 @@ class OpProfile(HookBase):
     """Logs, on each rank, the time that each type of op takes in `count` updates from iteration `start`."""
 
     def __init__(self, start: int, count: int) -> None:
-        if plugin is None or dist.get_dist_util().device_type != "cpu":
+        if plugin is None or parallel.get_mesh().device_type != "cpu":
             raise ConfigError(f"train.profile times the compiled CPU kernels only. {kernel_status()}")
         if not (isinstance(start, int) and isinstance(count, int) and start >= 0 and count > 0):
             raise ConfigError(
@@ -118,8 +115,8 @@ class PipelineTrace(HookBase):
 
     def after_step(self) -> None:
         if self._runner.spans is not None:
-            spans, self._runner.spans = dist.all_gather_py_object(self._runner.spans), None
-            if dist.is_main_process():
-                first_of_each = spans[:: dist.get_world_size() // dist.get_pipeline_parallel_size()]
+            spans, self._runner.spans = parallel.all_gather_py_object(self._runner.spans), None
+            if parallel.is_main_process():
+                first_of_each = [spans[rank] for rank in parallel.get_mesh().first_ranks("pipeline")]
                 write_chrome_trace(self._path, [span for own in first_of_each for span in own])
                 logger.info("The pipeline's trace is in %s.", self._path)

@@ -5,20 +5,20 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from libai import parallel
 from libai.engine.plan import RunPlan
 from libai.errors import ConfigError, ModelError
 from libai.optim.update import trainable_parameters, update_sbp
+from libai.parallel import shards
 from libai.pipeline.sequential import PipelineLayer
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
 from libai.utils.memory import format_size, require_memory
 
 logger = logging.getLogger(__name__)
 
 
 def check_model(model: nn.Module, plan: RunPlan) -> None:
-    mesh = dist.get_dist_util()
+    mesh = parallel.get_mesh()
     logger.info(
         "Model: %s, %s parameters", type(model).__name__, f"{sum(p.numel() for p in model.parameters()):,}"
     )
@@ -26,7 +26,7 @@ def check_model(model: nn.Module, plan: RunPlan) -> None:
     indices = [m.layer_idx for m in model.modules() if isinstance(getattr(m, "layer_idx", None), int)]
     used = {mesh.get_layer_stage_id(index) for index in indices}
     for stage in range(mesh.num_stages):
-        if stage not in used and dist.get_stage_placement(stage) not in placements:
+        if stage not in used and parallel.get_stage_placement(stage) not in placements:
             raise ModelError(
                 f"Pipeline stage {stage} has no layers: train.dist.pipeline_num_layers is {len(mesh.layer_stages)}, "
                 f"but the model's highest layer_idx is {max(indices, default=0)}. Give the layers their layer_idx, "
@@ -51,12 +51,12 @@ def check_training_memory(model: nn.Module, optimizer: Any, use_graph: bool) -> 
     momentum = any("momentum" in group and group["momentum"] for group in optimizer.param_groups)
     slots = 2 if isinstance(optimizer, flow.optim.Adam | flow.optim.AdamW) else int(momentum)
     copies = 2 if use_graph else 1  # a graph has its own, and the buffers that it hands them over in
-    trained, own = trainable_parameters(optimizer), dist.get_rank()
+    trained, own = trainable_parameters(optimizer), parallel.get_rank()
 
     def count(p: flow.Tensor, sbp: Any) -> int:
         return shards.count_held(p.shape, p.placement, sbp, own)
 
-    held = dist.all_gather_py_object(
+    held = parallel.all_gather_py_object(
         {
             "parameters": sum(count(p, p.sbp) for p in model.parameters()),
             "weights": sum(count(p, p.sbp) * shards.element_size(p.dtype) for p in model.parameters()),
@@ -66,11 +66,11 @@ def check_training_memory(model: nn.Module, optimizer: Any, use_graph: bool) -> 
         }
     )
     logger.info("Estimated memory per rank, before activations:\n  %s", "\n  ".join(_memory_lines(held)))
-    if dist.get_dist_util().device_type == "cpu":
-        here = [held[rank] for rank in dist.ranks_on_this_host()]
+    if parallel.get_mesh().device_type == "cpu":
+        here = [held[rank] for rank in parallel.ranks_on_this_host()]
         needs = {part: sum(rank[part] for rank in here) for part in ("gradients", "optimizer state")}
         require_memory(needs, "Training this model")
-    dist.synchronize()  # or a faster rank's state would count as missing memory
+    parallel.synchronize()  # or a faster rank's state would count as missing memory
 
 
 def _memory_lines(held: Sequence[dict[str, int]]) -> Iterator[str]:

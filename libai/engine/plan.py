@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from libai import parallel
 from libai.config import try_get_key
 from libai.config.known_keys import target_of
 from libai.config.nodes import is_call
 from libai.errors import ConfigError
 from libai.hub.pretrained import load_pretrained, recipe_in
 from libai.kernels import precision
+from libai.parallel.layout import derived_keys
+from libai.parallel.mesh import LayoutSettings, Mesh, build_mesh, divisors, parallel_sizes, positive_int
 from libai.pipeline import build_schedule, stage_owners
 from libai.runtime import plugin
-from libai.utils import distributed as dist
-from libai.utils.mesh import Mesh, divisors, parallel_sizes, positive_int
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ def resolve_plan(cfg: Any) -> RunPlan:
 
 def apply_plan(plan: RunPlan, cfg: Any) -> None:
     """Put the plan in force, and its sizes where users' code reads them."""
-    dist.set_mesh(plan.mesh)
-    dist.describe_mesh(plan.mesh, cfg.train.dist)
+    parallel.set_mesh(plan.mesh)
+    cfg.train.dist.update(derived_keys(plan.mesh))
     cfg.train.train_micro_batch_size = plan.micro_batch_size
     cfg.train.num_accumulation_steps = plan.accumulation_steps
     cfg.train.global_batch_size = plan.global_batch_size
@@ -90,15 +91,19 @@ def _mesh(cfg: Any) -> Mesh:
     layout, zero = dict(cfg.train.dist), cfg.train.zero_optimization
     if zero.enabled and zero.stage not in (1, 2, 3):
         raise ConfigError(f"train.zero_optimization.stage must be 1, 2 or 3, not {zero.stage!r}.")
-    if layout["device_type"] == "cuda" and not dist.has_cuda():
+    if layout["device_type"] == "cuda" and not parallel.has_cuda():
         raise ConfigError("train.dist.device_type is cuda, but OneFlow finds no GPU. Set it to cpu or null.")
-    ranks = parallel_sizes(layout, dist.get_world_size())[2]
+    ranks = parallel_sizes(LayoutSettings.read(layout), parallel.get_world_size())[2]
     if layout["pipeline_num_layers"] is None and layout["custom_pipeline_stage_id"] is None:
         layout["pipeline_num_layers"] = _count_layers(cfg, ranks > 1)
     chunks = positive_int(layout["pipeline_chunks"], "train.dist.pipeline_chunks")
     owners = stage_owners(layout["pipeline_schedule"], ranks, chunks)
-    return dist.build_mesh(
-        layout, zero_stage=zero.stage if zero.enabled else 0, stage_owners=owners if ranks > 1 else None
+    return build_mesh(
+        LayoutSettings.read(layout, zero.stage if zero.enabled else 0),
+        parallel.get_world_size(),
+        parallel.get_num_nodes(),
+        parallel.has_cuda(),
+        owners if ranks > 1 else None,
     )
 
 

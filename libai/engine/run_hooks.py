@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.engine.hook_base import HookBase
 from libai.engine.hooks import PeriodicCheckpointer
 from libai.errors import ConfigError, Terminated
 from libai.inference.text import stream, without_controls
-from libai.utils import distributed as dist
 
 logger = logging.getLogger(__name__)
 
@@ -61,11 +61,11 @@ class SaveOnTerminate(HookBase):
             self._previous = signal.signal(signal.SIGTERM, lambda *_: self._asked.set())
 
     def after_step(self) -> None:
-        asked = dist.all_gather_array(np.array([self._asked.is_set()], np.int64)).any()
+        asked = parallel.all_gather_array(np.array([self._asked.is_set()], np.int64)).any()
         if asked and self.trainer.iter + 1 < self.trainer.max_iter:
             self._saver.save_now(self.trainer.iter)
             self._checkpointer.wait()
-            dist.synchronize()
+            parallel.synchronize()
             raise Terminated(
                 f"Stopped by SIGTERM and saved after iteration {self.trainer.iter}. Go on with --resume."
             )

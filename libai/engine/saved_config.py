@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from libai import parallel
 from libai.config import LazyConfig
 from libai.config.compare import differing, read_flat, without_secrets
 from libai.engine.plan import RunPlan
 from libai.engine.run_folder import unused_name
 from libai.errors import ConfigError
-from libai.utils import distributed as dist
 
 
 def as_saved(cfg: Any) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def as_saved(cfg: Any) -> dict[str, Any]:
 
 
 def refuse_differing_configs(values: Mapping[str, Any]) -> None:
-    configs = dist.all_gather_py_object(values)
+    configs = parallel.all_gather_py_object(values)
     for rank, other in enumerate(configs):
         if found := differing(configs[0], other):
             listed = _listed(found, "{} is {!r} and {!r}")

@@ -2,27 +2,26 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from omegaconf import OmegaConf
 
+from libai import parallel
 from libai.config.check import check_config, with_defaults
 from libai.config.compare import differing
 from libai.data import fingerprint
 from libai.engine import run_folder
 from libai.engine.plan import RunPlan, apply_plan, resolve_plan
 from libai.engine.saved_config import as_saved, refuse_differing_configs, save_config
-from libai.errors import ConfigError, LibaiError
+from libai.errors import ConfigError
 from libai.runtime import flow, kernel_status
-from libai.utils import distributed as dist
 from libai.utils import failure, provenance
 from libai.utils.logger import setup_logger
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 @dataclass
@@ -63,8 +62,8 @@ def default_setup(cfg: Any, args: Any = None) -> None:
     if _start.resume or source.suffix.lower() in (".yaml", ".yml"):
         _start.earlier_record = provenance.read_record(folder if _start.resume else source.parent)
     if _start.dry_run:
-        setup_logger(None, dist.get_rank())
-        warnings += _on_main(lambda: run_folder.preview(folder, _start.resume))
+        setup_logger(None, parallel.get_rank())
+        warnings += parallel.on_main(lambda: run_folder.preview(folder, _start.resume))
     else:
         _take_folder(folder, cfg, values)
         warnings += _record_run(folder, cfg, plan)
@@ -86,7 +85,7 @@ def is_dry_run() -> bool:
 
 def record_data(cfg: Any, loaders: Mapping[str, Any]) -> None:
     """Add the data's fingerprints to the run's record, and warn of what differs from the earlier run's."""
-    if not dist.is_main_process():
+    if not parallel.is_main_process():
         return
     record = provenance.run_record(
         {name: fingerprint(loader.dataset) for name, loader in loaders.items() if hasattr(loader, "dataset")}
@@ -98,22 +97,22 @@ def record_data(cfg: Any, loaders: Mapping[str, Any]) -> None:
 
 
 def _take_folder(folder: Path, cfg: Any, values: Mapping[str, Any]) -> None:
-    _on_main(lambda: run_folder.claim(folder))
+    parallel.on_main(lambda: run_folder.claim(folder))
     moved_to = None
     if not _start.resume and not _start.eval_only:
-        moved_to = _on_main(lambda: run_folder.set_aside_earlier_run(folder, cfg))
+        moved_to = parallel.on_main(lambda: run_folder.set_aside_earlier_run(folder, cfg))
     if moved_to:  # rank 0 has repointed the paths into it
-        for key, (_, path) in _on_main(lambda: differing(values, as_saved(cfg))).items():
+        for key, (_, path) in parallel.on_main(lambda: differing(values, as_saved(cfg))).items():
             OmegaConf.update(cfg, key, path)
     folder.mkdir(parents=True, exist_ok=True)
-    setup_logger(str(folder), dist.get_rank())
+    setup_logger(str(folder), parallel.get_rank())
     if moved_to:
         logger.info("The earlier run in %s has moved to %s.", folder, moved_to)
 
 
 def _record_run(folder: Path, cfg: Any, plan: RunPlan) -> list[str]:
     """Write config.yaml and run.json, and return any warnings. Only scoring a run leaves its config alone."""
-    if not dist.is_main_process():
+    if not parallel.is_main_process():
         return []
     continues = (_start.resume or _start.eval_only) and (folder / "config.yaml").exists()
     if continues:
@@ -121,16 +120,3 @@ def _record_run(folder: Path, cfg: Any, plan: RunPlan) -> list[str]:
     warnings = [] if continues and _start.eval_only else save_config(cfg, plan, folder)
     provenance.write_record(folder, provenance.run_record({}), _start.record_name)
     return warnings
-
-
-def _on_main(work: Callable[[], T]) -> T:
-    """Do `work` on rank 0, and give every rank its result or its error."""
-    outcome: Any = None
-    if dist.is_main_process():
-        try:
-            outcome = work()
-        except LibaiError as error:
-            outcome = error
-    if isinstance(outcome := dist.broadcast_py_object(outcome), LibaiError):
-        raise outcome
-    return outcome

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from libai import parallel
 from libai.data import seek
 from libai.data.seeding import seed_generators
 from libai.engine.hook_base import HookBase
@@ -16,10 +17,9 @@ from libai.layers.micro_batch import count_rows
 from libai.models.contract import mean_over_ranks
 from libai.models.utils import GraphBase
 from libai.optim.update import apply_gradients, split_gradients_at_once
+from libai.parallel import shards
 from libai.pipeline.runner import Runner
 from libai.runtime import flow
-from libai.utils import distributed as dist
-from libai.utils import shards
 from libai.utils.events import EventStorage, get_event_storage
 
 __all__ = ["EagerTrainer", "GraphTrainer", "HookBase", "TrainerBase"]
@@ -138,7 +138,7 @@ class _Updater(TrainerBase):
         storage.put_scalar("grad_norm", grad_norm)
         rows, size = sum(map(count_rows, batches)), getattr(self.data_loader, "batch_size", None)
         self.consumed_rows += rows
-        self.consumed_samples += len(batches) * size * dist.get_data_parallel_size() if size else rows
+        self.consumed_samples += len(batches) * size * parallel.get_data_parallel_size() if size else rows
         storage.samples = self.consumed_samples
         storage.tokens = self.consumed_tokens = self.consumed_tokens + sum(map(_count_tokens, batches))
 
@@ -162,7 +162,7 @@ class EagerTrainer(_Updater):
         split_gradients_at_once(optimizer)
 
     def _update(self, batches: Sequence[Batch]) -> tuple[Mapping[str, Any], float]:
-        with mixed_precision(self._amp, dist.get_dist_util().device_type):
+        with mixed_precision(self._amp, parallel.get_mesh().device_type):
             outputs = self.runner(batches, self.seed, self.consumed_rows)
         return outputs, apply_gradients(self.optimizer)
 

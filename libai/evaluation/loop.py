@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.evaluation.base import DatasetEvaluator, DatasetEvaluators
 from libai.layers.adopt import map_tensors
 from libai.layers.micro_batch import count_rows
 from libai.models.contract import Outputs, evaluation_mode, run_model, sum_over_ranks
 from libai.models.utils import GraphBase
+from libai.parallel import shards
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
 from libai.utils.logger import log_every_n_seconds
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def inference_on_dataset(
         evaluator = DatasetEvaluators(evaluator or [])
     evaluator.reset()
     sampler: Any = getattr(data_loader, "batch_sampler", None)
-    limit = int(eval_iter * (batch_size // dist.get_data_parallel_size()))
+    limit = int(eval_iter * (batch_size // parallel.get_data_parallel_size()))
     batches, remaining = itertools.islice(data_loader, int(eval_iter)), None
     if hasattr(sampler, "limit"):
         sampler.limit(limit)
@@ -54,7 +54,7 @@ def inference_on_dataset(
     with evaluation_mode(module):
         for data in batches:
             fields = _with_whole_lists(get_batch(data, input_placement_device))
-            rows, ranks = count_rows(fields), dist.get_data_parallel_size()
+            rows, ranks = count_rows(fields), parallel.get_data_parallel_size()
             full = full or rows
             if remaining is not None and ranks > 1:
                 # Each data rank's real rows come first in its block, and then the sampler's padding.
@@ -70,18 +70,17 @@ def inference_on_dataset(
                 inputs, outputs = _run_on_copies(for_short, fields, rows, ranks)
             else:
                 inputs, outputs = _gathered(fields, run_model(model if rows == full else for_short, fields))
-            if dist.is_main_process():
+            if parallel.is_main_process():
                 evaluator.process(inputs, outputs)
             if seen:
                 log_every_n_seconds(logging.INFO, f"Evaluated {seen} samples", n=30)
             seen += rows
-    return dist.broadcast_py_object(dict(evaluator.evaluate() or {}))
+    return parallel.broadcast_py_object(dict(evaluator.evaluate() or {}))
 
 
 def _by_data_rank(value: Any) -> list:
-    return dist.all_gather_py_object(value)[:: dist.get_tensor_parallel_size()][
-        : dist.get_data_parallel_size()
-    ]
+    values = parallel.all_gather_py_object(value)
+    return [values[rank] for rank in parallel.get_mesh().first_ranks("data")]
 
 
 def _with_whole_lists(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,8 +93,8 @@ def _take(fields: Mapping[str, Any], rows: list[int]) -> dict[str, Any]:
 
     def take(x: Any) -> Any:
         if isinstance(x, flow.Tensor):
-            whole = flow.tensor(dist.tton(x)[rows], dtype=x.dtype)
-            return shards.from_local(whole, whole.shape, x.placement, dist.get_broadcast_sbp())
+            whole = flow.tensor(parallel.tton(x)[rows], dtype=x.dtype)
+            return shards.from_local(whole, whole.shape, x.placement, parallel.sbp())
         return [x[row] for row in rows] if isinstance(x, list) else x
 
     return {name: take(x) for name, x in fields.items()}
@@ -104,7 +103,9 @@ def _take(fields: Mapping[str, Any], rows: list[int]) -> dict[str, Any]:
 def _gathered(fields: Mapping[str, Any], outputs: Outputs) -> tuple[dict[str, Any], Outputs]:
     """Inputs and outputs as local tensors on rank 0."""
     weights = dict(zip(outputs.weights, sum_over_ranks(list(outputs.weights.values())), strict=True))
-    inputs, results = map_tensors(lambda x: dist.tensor_to_rank0(x, "cpu", to_local=True), (fields, outputs))
+    inputs, results = map_tensors(
+        lambda x: parallel.tensor_to_rank0(x, "cpu", to_local=True), (fields, outputs)
+    )
     return inputs, Outputs(results, weights)
 
 
@@ -132,6 +133,6 @@ def _run_on_copies(
         return x / copies if isinstance(x, int | float) and doubled == 2 * x else x  # a sum, and not a mean
 
     inputs, _ = _gathered(fields, Outputs({}))
-    if not dist.is_main_process():
+    if not parallel.is_main_process():
         return inputs, once
     return inputs, Outputs(single(once, twice), {key: count / copies for key, count in once.weights.items()})

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.errors import HubError, LibaiError
 from libai.hub.architectures import ARCHITECTURES
 from libai.hub.files import CONFIG
 from libai.hub.mapping import Architecture, Head, Link
 from libai.hub.tensors import write_tensors
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
 
 GENERATION = "generation_config.json"
 _TOKENS = "bos_token_id", "eos_token_id", "pad_token_id"
@@ -41,17 +41,17 @@ def save_pretrained(
         raise HubError(f"{type(model).__name__} is not a classifier, so it has no use for label names.")
 
     tensors, failure = _their_tensors(state, links, architecture.zero_biases), None
-    if dist.is_main_process():
+    if parallel.is_main_process():
         try:
             _write(Path(folder), config, tensors, tokenizer, getattr(model, "pretrained", None))
         except LibaiError as error:
             failure = error
         except OSError as error:
             failure = HubError(f"Cannot write {folder}: {error}.")
-    if dist.get_world_size() > 1:
+    if parallel.get_world_size() > 1:
         for _ in tensors:  # also after a failure, as the other ranks go on sending
             pass
-    if failure := dist.broadcast_py_object(failure):
+    if failure := parallel.broadcast_py_object(failure):
         raise failure
     return config["architectures"][0]
 
@@ -126,8 +126,8 @@ def _their_tensors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """On rank 0, each of their tensors. The other ranks send their shards, and yield nothing."""
     for name, tensor in state.items():
-        values = dist.tton(tensor.detach().to(flow.float32), ranks=[0])
-        if dist.is_main_process():
+        values = parallel.tton(tensor.detach().to(flow.float32), ranks=[0])
+        if parallel.is_main_process():
             yield from _unfused(links[name], values)
             bias = name.rpartition(".")[0] + ".bias"
             if zero_biases and bias not in state and not links[name].rows:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from libai import parallel
 from libai.config import instantiate
 from libai.config.known_keys import target_of
 from libai.config.nodes import as_config, is_call
@@ -18,7 +19,6 @@ from libai.hub.recipe import Recipe, read_recipe
 from libai.layers.adopt import adopt
 from libai.layers.initializers import Normal, without_random_init
 from libai.runtime import nn
-from libai.utils import distributed as dist
 
 logger = logging.getLogger(__name__)
 _weights_follow = ContextVar("weights_follow", default=False)
@@ -55,7 +55,7 @@ def load_pretrained(
 
 def build(recipe: Recipe) -> nn.Module:
     files = recipe.files
-    if len(commits := set(dist.all_gather_py_object(files.commit))) > 1:
+    if len(commits := set(parallel.all_gather_py_object(files.commit))) > 1:
         raise HubError(
             f"The ranks found different versions of {files.name}: {commits}. Name one as revision."
         )
@@ -94,7 +94,7 @@ def _report(recipe: Recipe, origin: Origin) -> None:
     logger.info(
         "Loaded %s%s as %s.", name, f" (commit {commit})" if commit else "", recipe.model_class.__name__
     )
-    if not dist.is_main_process():  # without a logger set up, Python would print each rank's warnings
+    if not parallel.is_main_process():  # without a logger set up, Python would print each rank's warnings
         return
     for warning in recipe.warnings:
         logger.warning("%s", warning)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.errors import ModelError
 from libai.layers.micro_batch import MicroBatch
 from libai.models import BertForPreTraining, RobertaForPreTraining
 from libai.models.contract import raise_faults, run_model
+from libai.parallel import shards
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
 
 Rows = Sequence[Sequence[int]]
 
@@ -93,7 +93,7 @@ def _pad(rows: Rows, left: bool) -> tuple[np.ndarray, np.ndarray]:
 
 def _place(values: np.ndarray) -> flow.Tensor:
     local = flow.from_numpy(np.ascontiguousarray(values))
-    return shards.from_local(local, values.shape, dist.get_layer_placement(0), dist.get_broadcast_sbp())
+    return shards.from_local(local, values.shape, parallel.get_layer_placement(0), parallel.sbp())
 
 
 def _place_mask(mask: np.ndarray) -> flow.Tensor | None:
@@ -103,4 +103,4 @@ def _place_mask(mask: np.ndarray) -> flow.Tensor | None:
 def _read(scores: flow.Tensor) -> np.ndarray:
     if scores.dtype != flow.float32:
         scores = scores.to(flow.float32)
-    return shards.read_local(scores) if dist.get_world_size() == 1 else dist.tton(scores)
+    return shards.read_local(scores) if parallel.get_world_size() == 1 else parallel.tton(scores)

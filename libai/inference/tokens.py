@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.errors import ConfigError, DataError
 from libai.inference.sampling import Sampling
 from libai.inference.scoring import Rows, is_encoder_decoder, scorer_for
 from libai.models.contract import evaluation_mode
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def stream_ids(
     if (
         own_limit
         and max(map(len, rows), default=0) + max_new_tokens - 1 > own_limit
-        and dist.is_main_process()
+        and parallel.is_main_process()
     ):
         logger.warning(
             "Once a text is over %d tokens long, the model sees only its last %d.", context, context
@@ -70,7 +70,7 @@ def stream_ids(
                 scores = score(rows)[:, :vocab_size]
             own = [sampling.choose(scores[i], rngs[i]) if live[i] else 0 for i in range(len(rows))]
             # Replicas may round differently, and ranks that disagreed on the end would hang.
-            tokens = dist.all_gather_array(np.array(own, np.int64))[0].tolist()
+            tokens = parallel.all_gather_array(np.array(own, np.int64))[0].tolist()
             yield [token if going else None for token, going in zip(tokens, live, strict=True)]
             for index, token in enumerate(tokens):
                 rows[index].append(token)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from libai.native.plugin import timing_ops
+from libai.parallel.shards import wait_for_ops
 from libai.runtime import plugin
-from libai.utils.shards import wait_for_ops
 
 
 class OpTime(NamedTuple):

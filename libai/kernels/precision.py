@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from libai.parallel.shards import wait_for_ops
 from libai.runtime import flow, plugin
-from libai.utils.shards import wait_for_ops
 
 _INSTRUCTIONS = {"amx_bf16", "avx512_bf16"}
 _SEQUENTIAL = 1  # MKL's code. The plug-in shares out products on its own threads.

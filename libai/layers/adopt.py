@@ -4,9 +4,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from libai import parallel
 from libai.layers.dropout import Dropout
-from libai.runtime import flow, nn
-from libai.utils import distributed as dist
+from libai.runtime import flow, nn, private
 
 
 def map_tensors(function: Callable[[flow.Tensor], Any], value: Any) -> Any:
@@ -30,14 +30,10 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
     module.forward = types.MethodType(forward, module)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
 def runs_as(module: Any, kind: type[nn.Module]) -> bool:
     """Whether calling `module`, or a graph's proxy of it, runs just `kind.forward`, with no code of a user's."""
     origin = module.to(nn.Module) if isinstance(module, nn.graph.Proxy) else module
-    return not has_hooks(origin) and getattr(origin.forward, "__func__", None) is kind.forward
+    return not private.has_forward_hooks(origin) and getattr(origin.forward, "__func__", None) is kind.forward
 
 
 def moved(value: Any, placement: Any) -> Any:
@@ -57,17 +53,17 @@ def adopt(model: nn.Module, layer_idx: int = 0) -> nn.Module:
             module.__class__ = Dropout
         if isinstance(own := getattr(module, "layer_idx", None), int):
             layer_idx = own
-        placement, was_local = dist.get_layer_placement(layer_idx), False
-        for tensors in module._parameters, module._buffers:
+        placement, was_local = parallel.get_layer_placement(layer_idx), False
+        for tensors in private.parameter_table(module), private.buffer_table(module):
             for name, tensor in tensors.items():
                 if tensor is None or tensor.is_global:
                     continue
                 if tensor not in placed:
-                    whole = tensor.detach().to_global(placement=placement, sbp=dist.get_broadcast_sbp())
+                    whole = tensor.detach().to_global(placement=placement, sbp=parallel.sbp())
                     is_parameter = isinstance(tensor, nn.Parameter)
                     placed[tensor] = nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole
                 tensors[name], was_local = placed[tensor], True
-        if was_local and not module._modules and dist.get_dist_util().num_stages > 1:
+        if was_local and not private.child_table(module) and parallel.get_mesh().num_stages > 1:
             _keep_together(module, placement)
         for child in module.children():
             layer_idx = visit(child, layer_idx)
@@ -79,7 +75,7 @@ def adopt(model: nn.Module, layer_idx: int = 0) -> nn.Module:
 
 def _keep_together(module: nn.Module, placement: Any) -> None:
     """A plain layer does not know about stages, so bring it its inputs."""
-    held = [tensor for tensor in module._parameters.values() if tensor is not None]
+    held = [tensor for tensor in private.parameter_table(module).values() if tensor is not None]
     if held and held[0].placement != placement:
         placement = held[0].placement  # tied to a layer of an earlier stage
     wrap_forward(

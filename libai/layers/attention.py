@@ -5,21 +5,20 @@ import functools
 import logging
 from typing import Any
 
-from libai import kernels
+from libai import kernels, parallel
 from libai.errors import ConfigError
 from libai.kernels.ops import arange
-from libai.layers import sharding
 from libai.layers.dropout import Dropout
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.kv_cache import Cache, KeyValueCache, as_cache
 from libai.layers.linear import Linear
 from libai.layers.micro_batch import dropout_key
 from libai.layers.residual import finish_branch
+from libai.parallel import sharding
+from libai.parallel.mesh import divisors
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
 from libai.utils.checks import check_probability
 from libai.utils.logger import log_first_n
-from libai.utils.mesh import divisors
 
 KeyValue = tuple[flow.Tensor, flow.Tensor]
 
@@ -46,7 +45,7 @@ def _heads_divide(num_heads: int, num_groups: int, required: bool) -> bool:
             f"{num_heads} attention heads do not divide among num_key_value_heads={num_groups}. "
             f"These numbers fit: {divisors(num_heads)}."
         )
-    if num_groups % (tensor_size := dist.get_tensor_parallel_size()) == 0:
+    if num_groups % (tensor_size := parallel.get_tensor_parallel_size()) == 0:
         return True
     kind = "attention" if num_groups == num_heads else "key-value"
     problem = (

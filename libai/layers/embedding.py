@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from libai import kernels
+from libai import kernels, parallel
 from libai.errors import ConfigError, DataError
-from libai.layers import sharding
 from libai.layers.adopt import runs_as
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.micro_batch import within_range
-from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
+from libai.layers.parameters import create_parameter, require_room
+from libai.parallel import sharding, shards
+from libai.runtime import flow, nn, private
 
 
 class Embedding(nn.Module):
@@ -45,7 +44,7 @@ class Embedding(nn.Module):
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.amp_enabled, self.layer_idx, self.id_name = amp_enabled, layer_idx, id_name
         shape = num_embeddings, embedding_dim
-        self.weight = sharding.create_parameter(shape, init_method, layer_idx, self._tensor_sbp, dtype)
+        self.weight = create_parameter(shape, init_method, layer_idx, self._tensor_sbp, dtype)
         held = shards.local_slices(self.weight)
         if held and self.padding_idx in range(held[0].start, held[0].stop):
             row = self.weight.detach().to_local()[self.padding_idx - held[0].start]
@@ -57,8 +56,8 @@ class Embedding(nn.Module):
         ids = within_range(sharding.to_stage(input_ids, self.layer_idx), self.num_embeddings, self.id_name)
         weight = sharding.gather_weight(self.weight, self._tensor_sbp)
         if self.amp_enabled and weight.is_cuda:
-            weight = flow._C.amp_white_identity(weight)
-        rows = flow._C.gather(weight, ids, axis=0)
+            weight = private.amp_white_identity(weight)
+        rows = private.gather(weight, ids, axis=0)
         if self._tensor_sbp != sharding.WHOLE:
             # OneFlow cannot add up half-precision tensors across CPU ranks.
             wide = (
@@ -91,12 +90,12 @@ class SinePositionalEmbedding(nn.Module):
         columns = np.arange(embedding_dim)
         angles = np.arange(num_embeddings)[:, None] / 10000.0 ** (columns // 2 * 2 / embedding_dim)
         table = flow.tensor(np.where(columns % 2, np.cos(angles), np.sin(angles)), dtype=flow.float32)
-        placed = shards.from_local(table, table.shape, dist.get_layer_placement(0), dist.get_broadcast_sbp())
+        placed = shards.from_local(table, table.shape, parallel.get_layer_placement(0), parallel.sbp())
         self.register_buffer("position_embedding", placed)
 
     def forward(self, position_ids: flow.Tensor) -> flow.Tensor:
         ids = within_range(position_ids, self.num_embeddings, "A position")
-        return flow._C.gather(self.position_embedding, ids, axis=0)
+        return private.gather(self.position_embedding, ids, axis=0)
 
 
 def _pair(size: int | Sequence[int]) -> tuple[int, int]:
@@ -123,9 +122,9 @@ class PatchEmbedding(nn.Module):
         self.num_patches = self.grid_size[0] * self.grid_size[1]
         self.flatten, self.layer_idx = flatten, layer_idx
         shape = embed_dim, in_chans, *self.patch_size
-        sharding.require_room(shape, math.prod(shape) * len(dist.ranks_on_this_host()))  # a copy on each
+        require_room(shape, math.prod(shape) * len(parallel.ranks_on_this_host()))  # a copy on each
         self.proj = nn.Conv2d(in_chans, embed_dim, kernel_size=self.patch_size, stride=self.patch_size)
-        self.proj.to_global(placement=dist.get_layer_placement(layer_idx), sbp=dist.get_broadcast_sbp())
+        self.proj.to_global(placement=parallel.get_layer_placement(layer_idx), sbp=parallel.sbp())
         self.norm = norm_layer(embed_dim) if norm_layer else nn.Identity()
 
     def forward(self, x: flow.Tensor) -> flow.Tensor:

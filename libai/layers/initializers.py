@@ -3,17 +3,17 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.data.seeding import seed_generators
-from libai.runtime import flow
-from libai.utils import distributed as dist
-from libai.utils import shards
+from libai.parallel import shards
+from libai.runtime import flow, patches
 
 InitMethod = Callable[[flow.Tensor], Any]
 
@@ -28,7 +28,7 @@ _drawing = ContextVar("drawing", default=True)
 
 def _next_seed() -> int:
     """A seed from rank 0's generator, after which all ranks' generators agree, however scripts seeded them."""
-    seed = dist.broadcast_py_object(int(flow.randint(0, 2**31 - 2, (1,)).item()))
+    seed = parallel.broadcast_py_object(int(flow.randint(0, 2**31 - 2, (1,)).item()))
     flow.manual_seed(seed + 1)
     return seed
 
@@ -133,13 +133,5 @@ def layout_independent_init() -> Iterator[None]:
 
         return wrapper
 
-    # The Xavier and Kaiming fills end in one of these.
-    owners: Sequence[Any] = (flow.nn.init, flow.Tensor)
-    plain = [(owner, name, getattr(owner, name)) for owner in owners for name in ("normal_", "uniform_")]
-    for owner, name, fill in plain:
-        setattr(owner, name, on_whole(fill))
-    try:
+    with patches.wrapping_random_fills(on_whole):
         yield
-    finally:
-        for owner, name, fill in plain:
-            setattr(owner, name, fill)

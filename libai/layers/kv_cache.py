@@ -8,8 +8,8 @@ import numpy as np
 from libai import kernels
 from libai.errors import DataError
 from libai.kernels.ops import arange, split_like
+from libai.parallel import shards
 from libai.runtime import flow, nn
-from libai.utils import shards
 
 Tensors = tuple[flow.Tensor, ...]
 # What layers and models accept as `cache`. A plain dict works too, but copies its past at every step.

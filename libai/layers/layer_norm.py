@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from libai import kernels
 from libai.errors import ConfigError, ModelError
-from libai.layers import sharding
+from libai.layers.parameters import create_parameter
+from libai.parallel import sharding
 from libai.runtime import flow, nn
 
 
@@ -43,8 +44,8 @@ class LayerNorm(_Norm):
         super().__init__(normalized_shape, eps, layer_idx)
         self.elementwise_affine = elementwise_affine
         if elementwise_affine:
-            self.weight = sharding.create_parameter(self.normalized_shape, 1.0, layer_idx)
-            self.bias = sharding.create_parameter(self.normalized_shape, 0.0, layer_idx)
+            self.weight = create_parameter(self.normalized_shape, 1.0, layer_idx)
+            self.bias = create_parameter(self.normalized_shape, 0.0, layer_idx)
             self.bias.requires_grad = bias
         else:
             self.weight = self.bias = None
@@ -59,7 +60,7 @@ class RMSLayerNorm(_Norm):
 
     def __init__(self, normalized_shape: int | Sequence[int], eps: float = 1e-6, layer_idx: int = 0) -> None:
         super().__init__(normalized_shape, eps, layer_idx)
-        self.weight = sharding.create_parameter(self.normalized_shape, 1.0, layer_idx)
+        self.weight = create_parameter(self.normalized_shape, 1.0, layer_idx)
 
     def forward(self, hidden_states: flow.Tensor) -> flow.Tensor:
         return kernels.rms_norm(self._prepare(hidden_states), sharding.gather_weight(self.weight), self.eps)

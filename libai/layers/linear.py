@@ -3,9 +3,10 @@
 from typing import Any
 
 from libai import kernels
-from libai.layers import sharding
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.matmul import project, weight_sbp
+from libai.layers.parameters import create_parameter
+from libai.parallel import sharding
 from libai.runtime import flow, nn
 
 
@@ -36,13 +37,11 @@ class Linear1D(nn.Module):
         self.in_features, self.out_features = in_features, out_features
         self.parallel, self.skip_bias_add, self.layer_idx = parallel, skip_bias_add, layer_idx
         shape = (out_features, in_features) if self._transposed else (in_features, out_features)
-        self.weight = sharding.create_parameter(
+        self.weight = create_parameter(
             shape, init_method, layer_idx, weight_sbp(parallel, self._transposed), dtype
         )
         bias_sbp = flow.sbp.split(0) if parallel == "col" else sharding.WHOLE
-        self.bias = (
-            sharding.create_parameter((out_features,), 0.0, layer_idx, bias_sbp, dtype) if bias else None
-        )
+        self.bias = create_parameter((out_features,), 0.0, layer_idx, bias_sbp, dtype) if bias else None
 
     def forward(self, x: flow.Tensor) -> Any:
         y = project(sharding.to_stage(x, self.layer_idx), self.weight, self.parallel, self._transposed)

@@ -1,11 +1,11 @@
 """The output head that shares its weight with the token embedding."""
 
-from libai import kernels
-from libai.layers import sharding
+from libai import kernels, parallel
 from libai.layers.cross_entropy import checked_labels, cross_entropy
 from libai.layers.matmul import project
+from libai.layers.parameters import create_parameter
+from libai.parallel import sharding
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
 
 
 class LMLogits(nn.Module):
@@ -14,7 +14,7 @@ class LMLogits(nn.Module):
     def __init__(self, vocab_size: int, bias: bool = False) -> None:
         super().__init__()
         self.layer_idx = -1
-        self.bias = sharding.create_parameter((vocab_size,), 0.0, -1, flow.sbp.split(0)) if bias else None
+        self.bias = create_parameter((vocab_size,), 0.0, -1, flow.sbp.split(0)) if bias else None
 
     def forward(self, input: flow.Tensor, word_embeddings: flow.Tensor) -> flow.Tensor:
         logits = project(sharding.to_stage(input, -1), sharding.to_stage(word_embeddings, -1), "col")
@@ -22,7 +22,7 @@ class LMLogits(nn.Module):
 
     def loss(self, input: flow.Tensor, word_embeddings: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
         """The cross-entropy of each token's scores; 0 where the label is negative."""
-        mesh = dist.get_dist_util()
+        mesh = parallel.get_mesh()
         # The fused kernel needs the whole vocabulary. It also makes the weight's gradient in the forward pass,
         # and a pipeline would hold one for each micro-batch on its way.
         trains = flow.is_grad_enabled() and input.requires_grad

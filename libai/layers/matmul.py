@@ -3,10 +3,9 @@
 import functools
 from typing import Any
 
-from libai.layers import sharding
 from libai.layers.weight_grad import WeightGradStore
+from libai.parallel import sharding
 from libai.runtime import flow
-from libai.utils import distributed as dist
 
 
 def weight_sbp(parallel: str, transposed: bool) -> Any:
@@ -37,8 +36,7 @@ def project(x: flow.Tensor, weight: flow.Tensor, parallel: str, transposed: bool
 
 
 def _multiply(x: flow.Tensor, weight: flow.Tensor, sbp: Any, transposed: bool) -> flow.Tensor:
-    stored_split = dist.get_axis_sbp(weight)[0] != sharding.WHOLE
-    if stored_split and x.requires_grad and flow.is_grad_enabled():
+    if sharding.is_stored_split(weight) and x.requires_grad and flow.is_grad_enabled():
         return _regathering_product(sbp, transposed, weight.requires_grad).apply(x, weight)
     return flow.matmul(x, sharding.gather_weight(weight, sbp), transpose_b=transposed)
 
@@ -46,8 +44,7 @@ def _multiply(x: flow.Tensor, weight: flow.Tensor, sbp: Any, transposed: bool) -
 def _weight_gradient(x: flow.Tensor, dy: flow.Tensor, weight: flow.Tensor, transposed: bool) -> flow.Tensor:
     x, dy = x.flatten(0, -2), dy.flatten(0, -2)
     gradient = flow.matmul(dy, x, transpose_a=True) if transposed else flow.matmul(x, dy, transpose_a=True)
-    stored_split = dist.get_axis_sbp(weight)[0] != sharding.WHOLE
-    return gradient.to_global(sbp=weight.sbp) if stored_split else gradient
+    return gradient.to_global(sbp=weight.sbp) if sharding.is_stored_split(weight) else gradient
 
 
 def _queue_weight_gradient(x: flow.Tensor, weight: flow.Tensor, transposed: bool, dy: flow.Tensor) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.errors import DataError
 from libai.kernels import DropoutKey
+from libai.parallel import shards
 from libai.runtime import flow
-from libai.utils import distributed as dist
-from libai.utils import shards
 
 
 @dataclass
@@ -111,12 +111,12 @@ def scored_per_micro_batch(batches: Sequence[Mapping[str, Any]], micro_batches: 
         values = shards.read_local(tensor) if shards.is_first_replica(tensor) else np.zeros(0)
         for kind, count in ("labels", np.count_nonzero(values >= 0)), ("mask", values.sum(dtype=np.float64)):
             counts[f"{kind}_{name}"] = counts.get(f"{kind}_{name}", 0.0) + float(count)
-    gathered = dist.all_gather_array(
+    gathered = parallel.all_gather_array(
         np.array([zlib.crc32(repr(shapes).encode()), *counts.values()], np.float64)
     )
     if (gathered[:, 0] != gathered[0, 0]).any():
         seen = "; ".join(
-            f"rank {rank}: {dict(s)}" for rank, s in enumerate(dist.all_gather_py_object(shapes))
+            f"rank {rank}: {dict(s)}" for rank, s in enumerate(parallel.all_gather_py_object(shapes))
         )
         raise DataError(
             f"The ranks' batches differ in shape ({seen}). Pad all samples to one length, or pad in a "

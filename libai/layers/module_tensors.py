@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from libai.runtime import flow, nn
+from libai.runtime import flow, nn, private
 
 Slot = tuple[nn.Module, str]
 # An attribute's value, and the tensors that were in it.
@@ -43,5 +43,5 @@ def changes(before: Held, after: Held) -> Held:
 
 def running_statistics(model: nn.Module) -> list[flow.Tensor]:
     """The buffers that OneFlow's batch and instance norms update in place."""
-    norms = (module for module in model.modules() if "running_mean" in module._buffers)
-    return [buffer for norm in norms for buffer in norm._buffers.values() if buffer is not None]
+    norms = (module for module in model.modules() if "running_mean" in private.buffer_table(module))
+    return [buffer for norm in norms for buffer in private.buffer_table(norm).values() if buffer is not None]

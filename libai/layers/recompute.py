@@ -5,19 +5,19 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from libai import parallel
 from libai.errors import ModelError
 from libai.layers.adopt import map_tensors, moved, wrap_forward
 from libai.layers.micro_batch import current_micro_batch
 from libai.layers.module_tensors import Slot, changes, held_by, running_statistics, tensors_in
 from libai.layers.transformer_layer import TransformerLayer
-from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
+from libai.parallel import shards
+from libai.runtime import flow, nn, private
 
 
 def _placements(module: nn.Module) -> set[Any]:
     stages = {m.layer_idx for m in module.modules() if isinstance(getattr(m, "layer_idx", None), int)}
-    ids = {dist.get_dist_util().get_layer_stage_id(layer_idx) for layer_idx in stages}
+    ids = {parallel.get_mesh().get_layer_stage_id(layer_idx) for layer_idx in stages}
     return ids if len(ids) > 1 else {parameter.placement for parameter in module.parameters()}
 
 
@@ -30,7 +30,7 @@ def find_blocks(model: nn.Module) -> list[str]:
                 child, nn.ModuleList
             )
             if isinstance(child, TransformerLayer) or (
-                listed and child._modules and len(_placements(child)) == 1
+                listed and private.child_table(child) and len(_placements(child)) == 1
             ):
                 yield prefix + name
             else:
@@ -51,7 +51,7 @@ def recompute_eagerly(block: nn.Module) -> None:
     layer_idx, parameter = next(indices, None), next(block.parameters(), None)
     placement = None if parameter is None else parameter.placement
     if layer_idx is not None:
-        placement = dist.get_layer_placement(layer_idx)
+        placement = parallel.get_layer_placement(layer_idx)
     wrap_forward(block, functools.partial(_recomputed, block, placement))
 
 
@@ -64,7 +64,7 @@ def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], a
     micro = current_micro_batch()
     if micro is None or not flow.is_grad_enabled() or any(x.is_lazy for x in tensors_in((args, kwargs))):
         return forward(*args, **kwargs)
-    if placement is not None and dist.get_dist_util().num_stages > 1:
+    if placement is not None and parallel.get_mesh().num_stages > 1:
         args, kwargs = moved((args, kwargs), placement)  # the pipeline is cut here, outside what runs twice
     inputs = tensors_in((args, kwargs))
     trains = [x.requires_grad for x in inputs]
@@ -100,7 +100,7 @@ def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], a
         leaves = [x.detach().requires_grad_(flag) for x, flag in zip(tensors_in(call), trains, strict=True)]
         current, statistics = _read(slots), {buffer: buffer.clone() for buffer in running_statistics(block)}
         with flow.enable_grad(), dataclasses.replace(replay).activate():
-            returned = run([flow._C.identity(x) if x.requires_grad else x for x in leaves])
+            returned = run([private.identity(x) if x.requires_grad else x for x in leaves])
         outputs = tensors_in((returned, _read(slots)))
         _write(slots, current)
         pairs = [
@@ -111,9 +111,7 @@ def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], a
             shards.copy_into(buffer, value)
         return tuple(flow.zeros_like(x) if x.requires_grad and x.grad is None else x.grad for x in leaves)
 
-    # Not a Function subclass: a class is a reference cycle, which would hold the inputs until the next collection.
-    apply = flow._oneflow_internal.autograd.AutogradFunctionBase.apply
-    outputs = tensors_in(apply("Recompute", first_run, second_run, *inputs))
+    outputs = tensors_in(private.apply_function("Recompute", first_run, second_run, *inputs))
     returned, left = _with_tensors(results.pop(), outputs)
     _write(slots, left)
     return returned

@@ -4,9 +4,10 @@ import math
 
 from libai.errors import ConfigError
 from libai.kernels.ops import arange
-from libai.layers import sharding
 from libai.layers.initializers import InitMethod, xavier_normal
-from libai.runtime import flow, nn
+from libai.layers.parameters import create_parameter
+from libai.parallel import sharding
+from libai.runtime import flow, nn, private
 
 
 class RelativePositionBias(nn.Module):
@@ -34,7 +35,7 @@ class RelativePositionBias(nn.Module):
                 f"{num_buckets} buckets and a distance of {max_distance}. T5 has 32 and 128."
             )
         self.max_distance, self.bidirectional, self.layer_idx = max_distance, bidirectional, layer_idx
-        self.weight = sharding.create_parameter((num_buckets, num_heads), init_method, layer_idx)
+        self.weight = create_parameter((num_buckets, num_heads), init_method, layer_idx)
 
     def _buckets(self, offsets: flow.Tensor) -> flow.Tensor:
         near, count = self.per_direction // 2, self.per_direction
@@ -51,5 +52,5 @@ class RelativePositionBias(nn.Module):
         table = sharding.to_stage(self.weight, self.layer_idx if layer_idx is None else layer_idx)
         table = sharding.gather_weight(table)
         offsets = arange(keys, table).reshape(1, keys) - arange(queries, table).reshape(queries, 1)
-        bias = flow._C.gather(table, self._buckets(offsets - (keys - queries)), axis=0)
+        bias = private.gather(table, self._buckets(offsets - (keys - queries)), axis=0)
         return bias.permute(2, 0, 1).unsqueeze(0)

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-from libai.layers import sharding
 from libai.layers.adopt import runs_as
 from libai.layers.attention import AttnMaskType, Cache, MultiheadAttention
 from libai.layers.dropout import dropout
@@ -11,6 +10,7 @@ from libai.layers.droppath import DropPath
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.layer_norm import build_norm
 from libai.layers.mlp import MLP
+from libai.parallel import sharding
 from libai.runtime import flow, nn
 from libai.utils.checks import check_probability
 

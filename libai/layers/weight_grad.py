@@ -1,13 +1,12 @@
 """The queue that lets a pipeline compute input gradients now and weight gradients later."""
 
 import contextlib
-import functools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from libai.errors import TrainingError
-from libai.runtime import flow
+from libai.runtime import patches
 
 Work = Callable[[], None]
 
@@ -39,6 +38,7 @@ class WeightGradStore:
     @classmethod
     def put(cls, work: Work) -> None:
         cls._open.append(work)
+        patches.step_guards.add(_refuse_step_with_queued_gradients)
 
     @classmethod
     def flush(cls, key: Hashable = None) -> None:
@@ -71,26 +71,9 @@ class WeightGradStore:
         cls._chunks.clear()
 
 
-def _refuse_steps_with_queued_gradients() -> None:
-    """OneFlow's optimizers have no step hook, so wrap the constructor that they all share."""
-    construct = flow.optim.Optimizer.__init__
-
-    @functools.wraps(construct)
-    def guarded_construct(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        construct(optimizer, *args, **kwargs)
-        step = optimizer.step
-
-        def guarded_step(*args: Any, **kwargs: Any) -> Any:
-            if queued := WeightGradStore.pending():
-                raise TrainingError(
-                    f"The optimizer was stepped with {queued} weight gradients still queued. "
-                    "Call WeightGradStore.pop() until WeightGradStore.pending() is 0."
-                )
-            return step(*args, **kwargs)
-
-        optimizer.step = guarded_step
-
-    flow.optim.Optimizer.__init__ = guarded_construct
-
-
-_refuse_steps_with_queued_gradients()
+def _refuse_step_with_queued_gradients() -> None:
+    if queued := WeightGradStore.pending():
+        raise TrainingError(
+            f"The optimizer was stepped with {queued} weight gradients still queued. "
+            "Call WeightGradStore.pop() until WeightGradStore.pending() is 0."
+        )

@@ -17,11 +17,11 @@ from libai.layers import (
 from libai.layers.adopt import runs_as
 from libai.layers.class_loss import class_loss
 from libai.layers.initializers import InitMethod
-from libai.layers.sharding import gather_weight
 from libai.models.utils.heads import class_head, class_outputs, lm_outputs
 from libai.models.utils.keywords import arguments_in, keywords_from, name_unread
 from libai.models.utils.sequences import check_ids, kernel_mask, position_rows, position_table, token_at
 from libai.models.utils.weight_init import block_init_methods, init_method_normal
+from libai.parallel.sharding import gather_weight
 from libai.runtime import flow, nn
 
 HEAD_KEYS = "add_binary_head", "num_labels", "classifier_dropout"

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.errors import DataError, ModelError
 from libai.layers.micro_batch import MicroBatch
+from libai.parallel import shards
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
 
 
 class Outputs(dict):
@@ -72,12 +72,12 @@ def total_loss(outputs: Mapping[str, Any]) -> flow.Tensor:
             )
     total = losses[0]
     if len(losses) > 1:
-        last = dist.get_layer_placement(-1)
+        last = parallel.get_layer_placement(-1)
         if key := next((key for key, x in outputs.items() if "loss" in key and x.is_local), ""):
             raise ModelError(
                 f"The loss {key!r} is a local tensor. Compute it from the model's tensors, or leave it out."
             )
-        losses = [x.to_global(sbp=dist.get_broadcast_sbp()).to_global(placement=last).sum() for x in losses]
+        losses = [x.to_global(sbp=parallel.sbp()).to_global(placement=last).sum() for x in losses]
         total = sum(losses[1:], losses[0])
     if not total.requires_grad:
         raise ModelError(
@@ -89,7 +89,7 @@ def total_loss(outputs: Mapping[str, Any]) -> flow.Tensor:
 def sum_over_ranks(tensors: Sequence[flow.Tensor]) -> list[float]:
     """The sum of each small tensor, on every rank, with one exchange."""
     own = [shards.read_local(t).sum(dtype=np.float64) if shards.is_first_replica(t) else 0.0 for t in tensors]
-    return dist.all_gather_array(np.array(own, np.float64)).sum(0).tolist() if own else []
+    return parallel.all_gather_array(np.array(own, np.float64)).sum(0).tolist() if own else []
 
 
 def mean_over_ranks(outputs: Mapping[str, Any]) -> dict[str, float]:
@@ -110,7 +110,7 @@ def raise_faults(faults: Sequence[tuple[str, flow.Tensor]], batches: Sequence[Ma
     spans: dict[str, list[int]] = {}
     for name, x in (item for batch in batches for item in batch.items()):
         if isinstance(x, flow.Tensor) and not x.is_floating_point():
-            values = dist.tton(x)
+            values = parallel.tton(x)
             spans.setdefault(name, []).extend((int(values.min()), int(values.max())))
     seen = ", ".join(f"{name} runs from {min(span)} to {max(span)}" for name, span in spans.items())
     question = "Do the tokenizer and the model's vocab_size agree"

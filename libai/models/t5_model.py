@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+from libai import parallel
 from libai.config import configurable
 from libai.errors import ConfigError, DataError
 from libai.layers import (
@@ -11,7 +12,6 @@ from libai.layers import (
     RelativePositionBias,
     TransformerLayer,
     VocabEmbedding,
-    sharding,
 )
 from libai.layers.adopt import runs_as
 from libai.layers.initializers import InitMethod
@@ -30,8 +30,8 @@ from libai.models.utils.sequences import (
     token_at,
 )
 from libai.models.utils.weight_init import block_init_methods, init_method_normal
+from libai.parallel import sharding
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
 
 
 class Encoded(NamedTuple):
@@ -115,7 +115,7 @@ class T5Stack(nn.Module):
         queries, stage, bias = x.shape[1], -1, None
         keys = cached_length(cache) + queries
         for layer in self.layers:
-            previous, stage = stage, dist.get_dist_util().get_layer_stage_id(layer.layer_idx)
+            previous, stage = stage, parallel.get_mesh().get_layer_stage_id(layer.layer_idx)
             if stage != previous:
                 # Each stage takes the encoder's output from the one before, and makes its own bias.
                 x = sharding.to_stage(x, layer.layer_idx)

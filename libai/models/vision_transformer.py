@@ -5,11 +5,13 @@ from typing import Any
 
 from libai.config import configurable, instantiate
 from libai.errors import ConfigError
-from libai.layers import Dropout, LayerNorm, PatchEmbedding, TransformerLayer, sharding
+from libai.layers import Dropout, LayerNorm, PatchEmbedding, TransformerLayer
+from libai.layers.parameters import create_parameter
 from libai.models.utils.heads import class_head, class_outputs
 from libai.models.utils.keywords import arguments_in, keywords_from
 from libai.models.utils.sequences import token_at
 from libai.models.utils.weight_init import init_method_normal
+from libai.parallel import sharding
 from libai.runtime import flow, nn
 
 
@@ -49,8 +51,8 @@ class VisionTransformer(nn.Module):
             raise ConfigError(
                 f"patch_size={patch_size} does not divide img_size={img_size}, so each image's edge would be lost."
             )
-        self.cls_token = sharding.create_parameter((1, 1, embed_dim), init, 0)
-        self.pos_embed = sharding.create_parameter((1, patches.num_patches + 1, embed_dim), init, 0)
+        self.cls_token = create_parameter((1, 1, embed_dim), init, 0)
+        self.pos_embed = create_parameter((1, patches.num_patches + 1, embed_dim), init, 0)
         self.pos_drop = Dropout(drop_rate)
         self.blocks = nn.ModuleList(
             TransformerLayer(

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from libai import kernels
+from libai import kernels, parallel
+from libai.parallel import shards
 from libai.runtime import flow
-from libai.utils import distributed as dist
-from libai.utils import shards
 
 
 def trainable_parameters(optimizer: Any) -> list[flow.Tensor]:
@@ -20,9 +19,9 @@ def trainable_parameters(optimizer: Any) -> list[flow.Tensor]:
 
 def update_sbp(parameter: flow.Tensor) -> list:
     """How a parameter's reduced gradient and optimizer state lie: under ZeRO, split among data ranks."""
-    data_sbp, tensor_sbp = dist.get_axis_sbp(parameter)
-    if dist.get_dist_util().zero_stage and data_sbp == flow.sbp.broadcast:
-        return dist.get_zero_sbp(parameter.shape, tensor_sbp)
+    axes = parallel.sbp_by_axis(parameter)
+    if parallel.get_mesh().zero_stage and axes["data"] == flow.sbp.broadcast:
+        return parallel.zero_sbp(parameter.shape, axes["tensor"])
     return list(parameter.sbp)
 
 
@@ -37,9 +36,9 @@ def create_moments(optimizer: Any) -> None:
 
 def split_gradients_at_once(optimizer: Any) -> None:
     """ZeRO 2 in eager mode: reduce each gradient to its shard as it arrives, so that none is held whole."""
-    if dist.get_dist_util().zero_stage == 2:
+    if parallel.get_mesh().zero_stage == 2:
         for parameter in trainable_parameters(optimizer):
-            if not dist.same_sbp(sbp := update_sbp(parameter), parameter.sbp):
+            if not parallel.same_sbp(sbp := update_sbp(parameter), parameter.sbp):
                 parameter.register_hook(lambda gradient, sbp=sbp: gradient.to_global(sbp=sbp))
 
 
@@ -60,7 +59,7 @@ def apply_gradients(optimizer: Any) -> float:
     """
     with flow.no_grad():
         for parameter in trainable_parameters(optimizer):
-            if parameter.grad is not None and not dist.same_sbp(
+            if parameter.grad is not None and not parallel.same_sbp(
                 parameter.grad.sbp, sbp := update_sbp(parameter)
             ):
                 parameter.grad = parameter.grad.to_global(sbp=sbp)
@@ -103,7 +102,7 @@ def _scaled_gradients(optimizer: Any, scales: list[float]) -> Iterator[None]:
     else:
         for group, scale in zip(optimizer.param_groups, scales, strict=True):
             for gradient in _gradients([group]) if scale < 1 else ():
-                if dist.get_rank() in gradient.placement.ranks:
+                if parallel.get_rank() in gradient.placement.ranks:
                     gradient.to_local().mul_(scale)
     try:
         yield
@@ -123,8 +122,8 @@ def _norm(gradients: list[flow.Tensor], order: float) -> float:
         ]
     values = shards.read_local(flow.cat([part.to(flow.float64) for part in parts])) if parts else np.zeros(1)
     if order == math.inf:
-        return float(dist.all_gather_array(values.max(keepdims=True)).max())
-    return float(dist.all_gather_array(values.sum(keepdims=True)).sum() ** (1 / order))
+        return float(parallel.all_gather_array(values.max(keepdims=True)).max())
+    return float(parallel.all_gather_array(values.sum(keepdims=True)).sum() ** (1 / order))
 
 
 @contextlib.contextmanager
@@ -133,7 +132,7 @@ def _on_zero_shards(optimizer: Any) -> Iterator[None]:
     swapped = []
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group.parameters):
-            if parameter.grad is None or dist.same_sbp(parameter.grad.sbp, parameter.sbp):
+            if parameter.grad is None or parallel.same_sbp(parameter.grad.sbp, parameter.sbp):
                 continue
             sbp, state = parameter.grad.sbp, optimizer._state[parameter]
             shard = parameter.detach().to_global(sbp=sbp).requires_grad_()

@@ -7,8 +7,8 @@ from typing import Any
 
 from greenlet import getcurrent, greenlet
 
-from libai.runtime import flow, nn
-from libai.utils import distributed as dist
+from libai import parallel
+from libai.runtime import flow, nn, private
 
 _to_global = flow.Tensor.to_global
 
@@ -85,7 +85,7 @@ class Passage(greenlet):
             copy = _send(x, placement, x)
             if trains:
                 self._received[target].append((x, source, copy.requires_grad_()))
-                copy = flow._C.identity(copy)  # a leaf could not be changed in place
+                copy = private.identity(copy)  # a leaf could not be changed in place
             self._copies[key] = x, copy  # holding x keeps its id its own
         if advances:
             self.parent.switch()  # and the transfer here
@@ -94,7 +94,7 @@ class Passage(greenlet):
     def _stage_at(self, placement: Any) -> int | None:
         """Stages on the same ranks differ only in which object stands for them. Any other object with those
         ranks, such as `weight.placement`, means the nearest stage."""
-        placements = [dist.get_stage_placement(stage) for stage in range(dist.get_dist_util().num_stages)]
+        placements = [parallel.get_stage_placement(stage) for stage in range(parallel.get_mesh().num_stages)]
         exact = [stage for stage, known in enumerate(placements) if known is placement]
         ahead = [
             stage for stage, known in enumerate(placements) if known == placement and stage >= self.stage
@@ -104,14 +104,14 @@ class Passage(greenlet):
     def _stage_holding(self, x: flow.Tensor) -> int | None:
         """The latest stage so far on x's ranks. If an earlier one made it, `backward` goes on into that."""
         return next(
-            (s for s in range(self.stage, -1, -1) if dist.get_stage_placement(s) == x.placement), None
+            (s for s in range(self.stage, -1, -1) if parallel.get_stage_placement(s) == x.placement), None
         )
 
     def backward(self, stage: int) -> None:
         if roots := self._roots.pop(stage, None):
             # A stage may use a tensor of an earlier stage on the same ranks without moving it. Its gradient
             # then runs through that stage's graph, which must survive for its own backward pass.
-            owners = dist.get_dist_util().stage_owners
+            owners = parallel.get_mesh().stage_owners
             outputs, gradients = (list(side) for side in zip(*roots, strict=True))
             flow.autograd.backward(
                 outputs, gradients, retain_graph=self._turned_back or owners[stage] in owners[:stage]

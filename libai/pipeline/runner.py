@@ -5,17 +5,17 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from libai import parallel
 from libai.layers import WeightGradStore
 from libai.layers.micro_batch import MicroBatch, micro_batches_of_update
 from libai.models.contract import as_outputs, check_fields, raise_faults, total_loss
 from libai.optim.update import gradients_left_partial
+from libai.parallel import shards
 from libai.pipeline.cut import Passage, TiedWeights, cutting
 from libai.pipeline.module_state import ModuleState
 from libai.pipeline.order import merged_order
 from libai.pipeline.schedules import Action, build_schedule
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
 
 
 @functools.cache
@@ -49,7 +49,7 @@ class Runner:
             return loss if len(batches) == 1 else loss / len(batches)
 
         with gradients_left_partial():
-            if dist.get_dist_util().num_stages == 1:
+            if parallel.get_mesh().num_stages == 1:
                 for micro in micro_batches:
                     forward(micro).backward()
             else:
@@ -58,14 +58,14 @@ class Runner:
         return outputs
 
     def _pipeline(self, passages: list[Passage]) -> None:
-        mesh = dist.get_dist_util()
+        mesh = parallel.get_mesh()
         order = _order(
             mesh.pipeline_schedule, mesh.pipeline_parallel_size, len(passages), mesh.pipeline_chunks
         )
         split = {(action.stage, action.micro_batch) for action in order if action.kind == "I"}
         state, own = (
             ModuleState(self._model),
-            dist.get_rank() * mesh.pipeline_parallel_size // mesh.world_size,
+            mesh.coordinate("pipeline", parallel.get_rank()),
         )
         self._tied.lend()
         try:

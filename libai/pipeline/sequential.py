@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from libai import parallel
 from libai.errors import ConfigError, DataError, TrainingError
 from libai.layers.adopt import adopt, map_tensors, moved
 from libai.layers.initializers import layout_independent_init
 from libai.models.contract import mean_over_ranks
 from libai.optim.update import apply_gradients
+from libai.parallel import shards
+from libai.parallel.mesh import assign_layers, divisors, positive_int
 from libai.pipeline.runner import Runner
 from libai.pipeline.schedules import build_schedule, stage_owners
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
-from libai.utils.mesh import assign_layers, divisors, positive_int
 
 
 class LayerDesc:
@@ -77,7 +77,7 @@ class PipelineLayer(nn.Module):
                     layer = layer.build_layer(index)
             # Placed one by one, so that a rank never holds more than one layer of another stage.
             layer = adopt(layer if isinstance(layer, nn.Module) else _Call(layer), index)
-            if any(p.placement != dist.get_layer_placement(index) for p in layer.parameters()):
+            if any(p.placement != parallel.get_layer_placement(index) for p in layer.parameters()):
                 raise ConfigError(
                     f"Layer {index} ({type(layer).__name__}) has parameters outside its stage. Describe it by a "
                     "LayerDesc, and have it take layer_idx and pass that to the libai layers in it."
@@ -86,19 +86,20 @@ class PipelineLayer(nn.Module):
             self.layers.append(layer)
         self.loss_fn, self.micro_batch_size = loss_fn, micro_batch_size
         self._runner: Runner | None = None
-        self._seed = dist.broadcast_py_object(flow.initial_seed())
+        self._seed = parallel.broadcast_py_object(flow.initial_seed())
 
     def forward(self, inputs: Any, labels: flow.Tensor | None = None) -> dict[str, Any]:
         x = map_tensors(
-            lambda x: x if x.is_global else dist.convert_to_distributed_default_setting(x), (inputs, labels)
+            lambda x: x if x.is_global else parallel.convert_to_distributed_default_setting(x),
+            (inputs, labels),
         )
         x, labels = x
         for index, layer in enumerate(self.layers):
-            x = moved(x, dist.get_layer_placement(index))
+            x = moved(x, parallel.get_layer_placement(index))
             x = layer(*x) if isinstance(x, tuple) else layer(x)
         outputs = {} if self.training and labels is not None else {"prediction_scores": x}
         if labels is not None and self.loss_fn is not None:
-            placement = dist.get_layer_placement(-1)
+            placement = parallel.get_layer_placement(-1)
             outputs["loss"] = self.loss_fn(
                 x, labels if labels.placement == placement else moved(labels, placement)
             )
@@ -114,7 +115,7 @@ class PipelineLayer(nn.Module):
         if len(data) != 2 or any(part is None for part in data):
             raise DataError("train_batch takes [inputs, labels], and every rank must pass both.")
         inputs, labels = (
-            dist.ttol(x) if isinstance(x, flow.Tensor) else flow.tensor(np.asarray(x)) for x in data
+            parallel.ttol(x) if isinstance(x, flow.Tensor) else flow.tensor(np.asarray(x)) for x in data
         )
         if len(inputs) != len(labels):
             raise DataError(f"The batch has {len(inputs)} inputs but {len(labels)} labels.")
@@ -138,7 +139,7 @@ class PipelineLayer(nn.Module):
         return flow.tensor(loss)
 
     def _rows_per_micro_batch(self, batch: int) -> int:
-        mesh = dist.get_dist_util()
+        mesh = parallel.get_mesh()
         ranks, pipeline = mesh.data_parallel_size, mesh.pipeline_parallel_size
         sizes = [] if batch % ranks else divisors(batch // ranks)
         size = self.micro_batch_size or max(
@@ -155,13 +156,13 @@ class PipelineLayer(nn.Module):
 
 
 def _placed(rows: flow.Tensor, layer_idx: int) -> flow.Tensor:
-    placement, sbp = dist.get_layer_placement(layer_idx), dist.get_hidden_sbp()
-    held = shards.slices_of(rows.shape, placement, sbp, dist.get_rank())
+    placement, sbp = parallel.get_layer_placement(layer_idx), parallel.sbp(data=flow.sbp.split(0))
+    held = shards.slices_of(rows.shape, placement, sbp, parallel.get_rank())
     return shards.from_local(rows[held] if held else rows, rows.shape, placement, sbp)
 
 
 def _lay_out(layers: int, num_stages: int | None, use_dualpipev: bool | None, schedule: str | None) -> None:
-    mesh = dist.get_dist_util()
+    mesh = parallel.get_mesh()
     configured = mesh.schedule_is_configured
     name = mesh.pipeline_schedule if configured else schedule or ("dualpipev" if use_dualpipev else "1f1b")
     source = f"train.dist.pipeline_schedule is {name}" if configured else f"its schedule is {name}"
@@ -188,15 +189,13 @@ def _lay_out(layers: int, num_stages: int | None, use_dualpipev: bool | None, sc
         raise ConfigError(
             f"The PipelineLayer has {layers} layers, but train.dist.pipeline_num_layers is {len(mesh.layer_stages)}."
         )
-    dist.set_mesh(
+    parallel.set_mesh(
         dataclasses.replace(
             mesh,
             data_parallel_size=mesh.world_size // (ranks * mesh.tensor_parallel_size),
             pipeline_parallel_size=ranks,
             pipeline_schedule=name,
             stage_owners=owners,
-            layer_stages=mesh.layer_stages
-            if fits
-            else assign_layers({"pipeline_num_layers": layers}, owners),
+            layer_stages=mesh.layer_stages if fits else assign_layers(layers, None, owners),
         )
     )

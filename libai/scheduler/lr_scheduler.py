@@ -11,13 +11,13 @@ from numbers import Real
 from typing import Any
 
 from libai.errors import ConfigError
-from libai.runtime import flow
+from libai.runtime import flow, private
 
 logger = logging.getLogger(__name__)
 _stock = flow.optim.lr_scheduler
 
 
-class _Warmup(_stock._LRScheduler):  # type: ignore[name-defined]
+class _Warmup(private.LRScheduler):  # type: ignore[name-defined]
     """Stands in for OneFlow's WarmUpLR, which refuses parameter groups with different rates."""
 
     def __init__(self, decay: Any, max_iter: int, factor: float, steps: int, method: str) -> None:

@@ -376,11 +376,11 @@ class PreTrainedTokenizer:
 
 def _to_oneflow(array: np.ndarray, is_global: bool, device: str) -> Any:
     # Imported late: preparing text needs no OneFlow.
+    from libai import parallel
+    from libai.parallel.shards import from_local
     from libai.runtime import flow
-    from libai.utils import distributed as dist
-    from libai.utils.shards import from_local
 
     if not is_global:
         return flow.tensor(array)
-    placement = dist.get_layer_placement(0, None if device == "cuda" else device)
-    return from_local(flow.tensor(array), array.shape, placement, dist.get_nd_sbp([flow.sbp.broadcast] * 2))
+    placement = parallel.get_layer_placement(0, None if device == "cuda" else device)
+    return from_local(flow.tensor(array), array.shape, placement, parallel.sbp())

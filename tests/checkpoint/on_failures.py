@@ -11,9 +11,9 @@ import pytest
 
 from libai.checkpoint import Checkpointer
 from libai.errors import CheckpointError
+from libai.parallel import shards
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
-from libai.utils import shards
 from tests.checkpoint.states import Holder, data_files, flip_last_byte, folders
 
 ROOT, RANK = Path(sys.argv[1]), dist.get_rank()

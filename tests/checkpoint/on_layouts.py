@@ -9,8 +9,8 @@ import numpy as np
 from safetensors import safe_open
 
 from libai.checkpoint import Checkpointer
+from libai.parallel import shards
 from libai.runtime import flow, nn
-from libai.utils import shards
 from tests.checkpoint.states import Holder, data_files
 
 ROOT = Path(sys.argv[1])

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 
 from libai.checkpoint import Checkpointer, PeriodicCheckpointer
+from libai.parallel import shards
 from libai.runtime import flow, nn
-from libai.utils import shards
 
 url, options = sys.argv[1], json.loads(sys.argv[2])
 placement = flow.placement("cpu", [0, 1])

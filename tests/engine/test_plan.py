@@ -5,7 +5,7 @@ from libai.config import LazyConfig, get_config
 from libai.engine.length import resolve_length
 from libai.engine.plan import _batch_sizes, resolve_plan
 from libai.errors import ConfigError, ModelError
-from libai.utils.mesh import Mesh, assign_layers, parallel_sizes
+from libai.parallel.mesh import LayoutSettings, Mesh, assign_layers, parallel_sizes
 
 
 def config(*options):
@@ -41,14 +41,14 @@ def test_a_batch_that_does_not_split_is_refused_with_one_that_would(given, messa
 
 
 def test_the_data_size_fills_the_ranks_and_nothing_is_clamped():
-    assert parallel_sizes(dict(data_parallel_size=1, tensor_parallel_size=2), 8) == (4, 2, 1)
-    assert parallel_sizes(dict(data_parallel_size=None, pipeline_parallel_size=4), 8) == (2, 1, 4)
+    assert parallel_sizes(LayoutSettings(data_parallel_size=1, tensor_parallel_size=2), 8) == (4, 2, 1)
+    assert parallel_sizes(LayoutSettings(data_parallel_size=None, pipeline_parallel_size=4), 8) == (2, 1, 4)
     with pytest.raises(
         ConfigError, match="= 8 ranks, but the run has 4.*tensor_parallel_size=4, pipeline_parallel_size=1"
     ):
-        parallel_sizes(dict(tensor_parallel_size=8), 4)
+        parallel_sizes(LayoutSettings(tensor_parallel_size=8), 4)
     with pytest.raises(ConfigError, match="data_parallel_size=4"):
-        parallel_sizes(dict(data_parallel_size=2), 4)
+        parallel_sizes(LayoutSettings(data_parallel_size=2), 4)
 
 
 def test_ranks_count_tensor_then_data_then_stage():
@@ -63,18 +63,18 @@ def test_ranks_count_tensor_then_data_then_stage():
     [(5, (0, 1), "00111"), (8, (0, 1, 2, 3), "00112223"), (8, (0, 1, 1, 0), "00112233")],
 )
 def test_layers_are_shared_out(layers, owners, stages):
-    assert "".join(map(str, assign_layers(dict(pipeline_num_layers=layers), owners))) == stages
+    assert "".join(map(str, assign_layers(layers, None, owners))) == stages
 
 
 @pytest.mark.parametrize("custom", [[0, 1, 0, 1], [0, 0, 1], [0, 0, 0, 0], [0, 0, 1, 2], [0, 0, 1, "1"]])
 def test_a_bad_stage_list_is_refused(custom):
     with pytest.raises(ConfigError, match=r"like \[0, 0, 1, 1\]"):
-        assign_layers(dict(pipeline_num_layers=4, custom_pipeline_stage_id=custom), (0, 1))
+        assign_layers(4, custom, (0, 1))
 
 
 def test_too_few_layers_are_refused():
     with pytest.raises(ConfigError, match="4 stages .* only 3 layers.*pipeline_parallel_size=1"):
-        assign_layers(dict(pipeline_num_layers=3), (0, 1, 1, 0))
+        assign_layers(3, None, (0, 1, 1, 0))
 
 
 @pytest.mark.parametrize(

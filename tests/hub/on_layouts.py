@@ -19,7 +19,7 @@ LAYOUTS = {
 }
 out, grown = Path(sys.argv[1]), []
 for layout, (sizes, zero_stage, names) in LAYOUTS.items():
-    dist.set_mesh(dist.build_mesh(sizes, zero_stage=zero_stage))
+    dist.setup_dist_util(dict(sizes), zero_stage=zero_stage)
     for name in names:
         model = load_pretrained(TINY / name)
         assert (found := error(model, name)) < 1e-5, (layout, name, found)

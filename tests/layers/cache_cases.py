@@ -7,9 +7,9 @@ import numpy as np
 
 from libai.layers import AttnMaskType, KeyValueCache, MultiheadAttention
 from libai.layers.kv_cache import as_cache
+from libai.parallel import shards
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
-from libai.utils import shards
 
 ROWS = [3, 0, 0, 2]  # rows 3 and 0 change their data rank
 

@@ -9,11 +9,11 @@ from libai import layers
 from libai.checkpoint import Checkpointer
 from libai.errors import ConfigError, ModelError
 from libai.optim.update import apply_gradients
+from libai.parallel import shards
 from libai.pipeline import Action, LayerDesc, PipelineLayer, register_schedule, stage_owners
 from libai.pipeline.runner import Runner
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
-from libai.utils import shards
 
 RNG = np.random.default_rng(0)
 

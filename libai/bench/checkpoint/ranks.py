@@ -10,15 +10,15 @@ from typing import Any
 
 import psutil
 
+from libai import parallel
 from libai.bench.checkpoint.cases import STRATEGIES, Sizes
 from libai.checkpoint import Checkpointer
 from libai.layers import Linear, VocabEmbedding
 from libai.layers.initializers import Normal
-from libai.layers.sharding import create_parameter
+from libai.layers.parameters import create_parameter
+from libai.parallel.shards import wait_for_ops
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
 from libai.utils.memory import peak_memory
-from libai.utils.shards import wait_for_ops
 
 _RANDOM = Normal(0.02)
 
@@ -27,8 +27,8 @@ def build_state(sizes: Sizes) -> tuple[nn.Module, Any]:
     """Llama's tensors, with no forward pass, and an AdamW whose moments are random."""
     width, dtype = sizes.hidden_size, flow.bfloat16
 
-    def linear(inputs: int, outputs: int, parallel: str) -> Linear:
-        return Linear(inputs, outputs, bias=False, parallel=parallel, init_method=_RANDOM, dtype=dtype)
+    def linear(inputs: int, outputs: int, split: str) -> Linear:
+        return Linear(inputs, outputs, bias=False, parallel=split, init_method=_RANDOM, dtype=dtype)
 
     def norm() -> nn.Parameter:
         return create_parameter((width,), _RANDOM, 0, dtype=dtype)
@@ -61,12 +61,12 @@ def drop_from_page_cache(folder: str | Path) -> None:
 def _measure(work: Callable[[], Any]) -> dict[str, float]:
     wait_for_ops()
     network, cpu = psutil.net_io_counters(), time.process_time()
-    dist.synchronize()
+    parallel.synchronize()
     start = time.time()
     work()
-    dist.synchronize()
+    parallel.synchronize()
     end, cpu, after = time.time(), time.process_time() - cpu, psutil.net_io_counters()
-    ranks = dist.all_gather_py_object((start, end, cpu, peak_memory()))
+    ranks = parallel.all_gather_py_object((start, end, cpu, peak_memory()))
     starts, ends, cpus, peaks = zip(*ranks, strict=True)
     return dict(
         start=min(starts),
@@ -82,7 +82,7 @@ def main() -> None:
     """`sys.argv[1]` is a job file, beside which rank 0 leaves rounds.json."""
     job = json.loads((path := Path(sys.argv[1])).read_text())
     strategy, folder = STRATEGIES[job["strategy"]], job["folder"]
-    dist.setup_dist_util(dict(job["layout"], device_type="cpu"), zero_stage=3 * strategy.split)
+    parallel.setup_dist_util(dict(job["layout"], device_type="cpu"), zero_stage=3 * strategy.split)
     flow.manual_seed(0)
     model, optimizer = build_state(Sizes(**job["sizes"]))
     options = dict(consolidated=strategy.consolidated, storage_options=job["storage_options"])
@@ -98,5 +98,5 @@ def main() -> None:
             if checkpointer.has_checkpoint():
                 checkpointer.delete("checkpoint")
             rounds.append(_measure(lambda: checkpointer.save("checkpoint", iteration=0)))
-    if dist.is_main_process():
+    if parallel.is_main_process():
         path.with_name("rounds.json").write_text(json.dumps(rounds))

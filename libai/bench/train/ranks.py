@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from libai import parallel
 from libai.bench.train import models
 from libai.bench.train.data import SPANS
 from libai.bench.train.job import DATASETS
@@ -19,7 +20,6 @@ from libai.engine.run_hooks import SaveOnTerminate
 from libai.errors import ConfigError
 from libai.kernels import precision
 from libai.runtime import flow, kernel_status
-from libai.utils import distributed as dist
 from libai.utils.events import get_event_storage
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16"}
@@ -57,13 +57,13 @@ class JobTrainer(DefaultTrainer):
 
     def _begin(self, _: Any) -> None:
         self._tokens = self.storage.tokens
-        if dist.is_main_process():
+        if parallel.is_main_process():
             # The first iteration compiles the graph, which is part of starting up.
             measured = self.iter >= max(self._job["warmup_iterations"], 1)
             self._deadline.begin(f"iteration {self.iter + 1}", measured)
 
     def _end(self, _: Any) -> None:
-        if dist.is_main_process():
+        if parallel.is_main_process():
             self._deadline.begin(f"evaluating or saving after iteration {self.iter + 1}")
         length, given = (
             (self.storage.tokens - self._tokens) / self.global_batch_size,
@@ -86,7 +86,7 @@ class JobTrainer(DefaultTrainer):
         return {due[0].name: results} if len(due) == 1 else results
 
     def facts(self) -> dict[str, Any]:
-        train, mesh = self.cfg.train, dist.get_dist_util()
+        train, mesh = self.cfg.train, parallel.get_mesh()
         used = {size: try_get_key(self.cfg, key) for size, key in models.size_keys(self.cfg).items()}
         used.update(mbs=train.train_micro_batch_size, gbs=self.global_batch_size, lr=self.cfg.optim.get("lr"))
         used["precision"] = _PRECISIONS[precision.effective(train.amp.enabled, mesh.device_type)]
@@ -112,6 +112,6 @@ def main() -> None:
     default_setup(cfg := build_config(job, folder))
     (shared / "started").touch()  # what the run's folder holds from now on is this run's
     trainer = JobTrainer(cfg, job, Deadline(shared / "deadline.json", job))
-    if dist.is_main_process():
+    if parallel.is_main_process():
         write_text(shared / "facts.json", json.dumps(trainer.facts()))
     trainer.train()

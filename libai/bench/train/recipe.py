@@ -14,9 +14,9 @@ from libai.config.nodes import escape
 from libai.data import build_nlp_test_loader, build_nlp_train_loader
 from libai.errors import ConfigError
 from libai.evaluation import PPLEvaluator
+from libai.parallel.layout import has_cuda
 from libai.runtime import flow
 from libai.scheduler import WarmupCosineLR, WarmupExponentialLR, WarmupPolynomialLR
-from libai.utils import distributed as dist
 
 _MOCK_EVALUATION_BATCHES = 4
 _PLAIN = {
@@ -63,7 +63,7 @@ def _layout(job: dict[str, Any]) -> dict[str, Any]:
             layout["pipeline_schedule"] = parallel["pp"]["type"]
     if "device" in job:
         layout["device_type"] = job["device"]["gpu_platform"]
-        if layout["device_type"] == "cuda" and not dist.has_cuda():
+        if layout["device_type"] == "cuda" and not has_cuda():
             raise ConfigError("device is cuda, but OneFlow finds no GPU. Set device to cpu.")
     return {f"train.dist.{key}": value for key, value in layout.items()}
 

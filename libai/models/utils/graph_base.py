@@ -8,10 +8,10 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from libai import parallel
 from libai.errors import ConfigError, DataError, ModelError
 from libai.kernels.precision import mixed_precision
 from libai.layers import Linear
-from libai.layers.adopt import has_hooks
 from libai.layers.micro_batch import MicroBatch, count_rows, numbers_on, scored_per_micro_batch
 from libai.layers.module_tensors import running_statistics
 from libai.models.contract import Outputs, as_outputs, check_fields, evaluation_mode, raise_faults, total_loss
@@ -26,9 +26,8 @@ from libai.models.utils.graph_parts import (
     whole_weights,
 )
 from libai.optim.update import apply_gradients, trainable_parameters
-from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
+from libai.parallel import shards
+from libai.runtime import flow, nn, private
 
 logger = logging.getLogger(__name__)
 _kept_until_exit: list[nn.Graph] = []
@@ -44,7 +43,11 @@ def _close_graphs() -> None:
 
 
 def _warn_of_hooks(model: nn.Module) -> None:
-    if hooked := [name or type(model).__name__ for name, part in model.named_modules() if has_hooks(part)]:
+    if hooked := [
+        name or type(model).__name__
+        for name, part in model.named_modules()
+        if private.has_forward_hooks(part)
+    ]:
         logger.warning(
             "A graph does not run forward hooks, so those on %.300s have no effect. Set graph.enabled=False.",
             ", ".join(hooked),
@@ -86,7 +89,7 @@ class GraphBase(nn.Graph):
         for key, section in ("auto_parallel", auto_parallel_conf), ("global_mode", global_mode):
             if section is not None and section.get("enabled"):
                 raise ConfigError(f"graph.{key} is not available yet. Set graph.{key}.enabled=False.")
-        mesh = dist.get_dist_util()
+        mesh = parallel.get_mesh()
         if zero_optim and mesh.is_data_parallel() and mesh.zero_stage != zero_stage:
             raise ConfigError(
                 f"ZeRO is part of the layout: call setup_dist_util(cfg, zero_stage={zero_stage}) first."
@@ -118,7 +121,7 @@ class GraphBase(nn.Graph):
         self.config.set_gradient_accumulation_steps(self.grad_acc_steps)
         if activation_checkpoint:
             mark_recomputed(model, self.model)
-        if (ranks := dist.get_pipeline_parallel_size()) > 1:
+        if (ranks := parallel.get_pipeline_parallel_size()) > 1:
             self.stage_marks = nn.ModuleList([StageMark() for _ in range(ranks)])
             for stage, mark in enumerate(self.stage_marks):
                 mark.to(GraphModule).set_stage(stage)
@@ -188,11 +191,14 @@ class GraphBase(nn.Graph):
     def _run(
         self, fields: Mapping[str, flow.Tensor], seed: int, first_sample: int, scored: Mapping[str, float]
     ) -> tuple[Outputs, list[tuple[str, flow.Tensor]]]:
-        steps, stages = self.grad_acc_steps, range(dist.get_pipeline_parallel_size() if self.is_train else 0)
+        steps, stages = (
+            self.grad_acc_steps,
+            range(parallel.get_pipeline_parallel_size() if self.is_train else 0),
+        )
         starts = [first_sample + step * count_rows(fields) // steps for step in range(steps)]
-        positions = [numbers_on(dist.get_stage_placement(stage), starts, flow.int64) for stage in stages]
+        positions = [numbers_on(parallel.get_stage_placement(stage), starts, flow.int64) for stage in stages]
         counts = [
-            numbers_on(dist.get_layer_placement(-1), [n] * steps, flow.float32) for n in scored.values()
+            numbers_on(parallel.get_layer_placement(-1), [n] * steps, flow.float32) for n in scored.values()
         ]
         if not self.is_compiled:
             # Lists go in and out, because OneFlow makes op names of a dict's keys.
@@ -204,7 +210,7 @@ class GraphBase(nn.Graph):
 
     def _compile(self, *args: Any, **kwargs: Any) -> Any:
         # OneFlow aborts if a graph is destroyed while another is traced, or while other ranks still use it.
-        if dist.get_world_size() > 1:
+        if parallel.get_world_size() > 1:
             _kept_until_exit.append(self)
         collecting = gc.isenabled()
         gc.disable()
@@ -277,7 +283,7 @@ class GraphBase(nn.Graph):
     def _create_states_builder(self) -> None:
         """OneFlow aborts when a variable itself must cross ranks, so the model reads copies of those that may."""
         super()._create_states_builder()
-        if dist.get_world_size() == 1:
+        if parallel.get_world_size() == 1:
             return
         model, builders = self.model.to(nn.Module), {}
         stays = {
@@ -288,4 +294,4 @@ class GraphBase(nn.Graph):
             if state.to(flow.Tensor) not in stays:
                 builders[id(state.lazy_origin_builder())] = state.lazy_origin_builder()
         for builder in builders.values():
-            builder.method = lambda build=builder.method: flow._C.identity(build())
+            builder.method = lambda build=builder.method: private.identity(build())

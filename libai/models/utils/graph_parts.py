@@ -4,13 +4,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from libai import parallel
 from libai.errors import ModelError
 from libai.kernels.gradient_buffers import clear_for_store, store, stores_partial_sums
 from libai.layers.recompute import find_blocks
 from libai.optim.update import update_sbp
+from libai.parallel import shards
 from libai.runtime import flow, nn
-from libai.utils import distributed as dist
-from libai.utils import shards
 
 GraphModule = nn.graph.GraphModule
 # Both by model.
@@ -26,8 +26,8 @@ def whole_weights(model: nn.Module) -> dict[flow.Tensor, flow.Tensor]:
     if model not in _whole_weights:
         _whole_weights[model] = whole = {}
         for p in model.parameters():
-            if p.is_global and (axes := dist.get_axis_sbp(p))[0] != flow.sbp.broadcast:
-                sbp = dist.get_nd_sbp([flow.sbp.broadcast, axes[1]])
+            if p.is_global and parallel.sbp_by_axis(p)["data"] != flow.sbp.broadcast:
+                sbp = parallel.sbp_like(p, data=flow.sbp.broadcast)
                 whole[p] = nn.Parameter(
                     flow.zeros(p.shape, dtype=p.dtype, placement=p.placement, sbp=sbp), p.requires_grad
                 )
@@ -71,7 +71,7 @@ class Gradients(nn.Module):
         super().__init__()
         self.owners = list(parameters)
         for index, p in enumerate(parameters):
-            unreduced = dist.get_nd_sbp([flow.sbp.partial_sum, dist.get_axis_sbp(p)[1]])
+            unreduced = parallel.sbp_like(p, data=flow.sbp.partial_sum)
             sbp = unreduced if stores_partial_sums(p) else update_sbp(p)
             self.register_buffer(
                 f"of_{index}", flow.empty(p.shape, dtype=p.dtype, placement=p.placement, sbp=sbp)
@@ -83,16 +83,16 @@ class Gradients(nn.Module):
 
 
 def store_gradient(buffer: flow.Tensor, gradient: flow.Tensor, scale: float) -> None:
-    axis, reduces = shards.split_axis(buffer.sbp[-1]), buffer.sbp[0] != gradient.sbp[0]
+    wanted, given = parallel.sbp_by_axis(buffer), parallel.sbp_by_axis(gradient)
+    axis = shards.split_axis(wanted["tensor"])
     if (
-        len(buffer.sbp) == 2
-        and reduces
+        wanted["data"] != given["data"]
         and axis is not None
-        and buffer.shape[axis] % dist.get_tensor_parallel_size()
+        and buffer.shape[axis] % parallel.get_tensor_parallel_size()
     ):
         # A graph aborts on an exchange among data ranks while the tensor ranks' shards are unequal.
-        for data_sbp in gradient.sbp[0], buffer.sbp[0]:
-            gradient = gradient.to_global(sbp=[data_sbp, flow.sbp.broadcast])
+        for data_sbp in given["data"], wanted["data"]:
+            gradient = gradient.to_global(sbp=parallel.sbp(data=data_sbp))
     store(buffer, gradient, scale)
 
 

@@ -3,18 +3,19 @@
 from typing import Any
 
 from libai.errors import ConfigError, DataError
-from libai.layers import Linear, LMLogits, sharding, token_mean
+from libai.layers import Linear, LMLogits, token_mean
 from libai.layers.adopt import runs_as
 from libai.layers.class_loss import class_loss
 from libai.layers.cross_entropy import cross_entropy
 from libai.layers.initializers import InitMethod
+from libai.layers.parameters import create_parameter
 from libai.runtime import flow
 
 
 def vocabulary_head(vocab_size: int, hidden_size: int, bias: bool, tied: bool, init: InitMethod) -> LMLogits:
     """A head whose `weight` is None if it is tied to the token embedding."""
     head, shape = LMLogits(vocab_size, bias), (vocab_size, hidden_size)
-    head.weight = None if tied else sharding.create_parameter(shape, init, -1, flow.sbp.split(0))
+    head.weight = None if tied else create_parameter(shape, init, -1, flow.sbp.split(0))
     return head
 
 

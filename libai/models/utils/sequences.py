@@ -2,10 +2,11 @@
 
 from libai.errors import DataError
 from libai.kernels.ops import arange, split_like
-from libai.layers import Embedding, sharding
+from libai.layers import Embedding
 from libai.layers.adopt import runs_as
 from libai.layers.initializers import InitMethod
 from libai.layers.kv_cache import Cache, as_cache
+from libai.parallel import sharding
 from libai.runtime import flow
 
 

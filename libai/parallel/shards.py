@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from libai.runtime import flow
+from libai.runtime.private import wait_for_ops
 
 _SPLIT_AXES = {flow.sbp.split(axis): axis for axis in range(6)}
 
@@ -82,11 +83,6 @@ def copy_into(target: flow.Tensor, source: flow.Tensor) -> None:
 
 def element_size(dtype: Any) -> int:
     return 2 if dtype == flow.bfloat16 else dtype.bytes  # OneFlow's own table lacks bfloat16
-
-
-def wait_for_ops() -> None:
-    """Sleep until this rank's queued ops have run. `Tensor.numpy()` would spin on a core instead."""
-    flow._oneflow_internal.eager.Sync()
 
 
 def read_local(tensor: flow.Tensor) -> np.ndarray:

@@ -1,11 +1,16 @@
-"""Imports OneFlow, prepared for speed. The rest of LiBai takes `flow` and `nn` from here."""
+"""The one import of OneFlow, prepared for speed. The rest of LiBai takes `flow` and `nn` from here.
+
+This package is also the only place that changes OneFlow's Python (`patches`) or uses its private names
+(`private`), so it is all that has to be checked before a move to another version of OneFlow.
+"""
 
 import contextlib
+import importlib
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from libai.native.plugin import install
 
@@ -63,14 +68,7 @@ with _without_import_noise():
 _installed = install()
 plugin = _installed.library  # for libai.kernels; None when it has to use stock ops
 
-
-def _only_with_a_gpu(seed_gpu: Callable[[int], None]) -> Callable[[int], None]:
-    return lambda seed: seed_gpu(seed) if flow.cuda.is_available() else None
-
-
-# Training scripts call these whatever the device. Without a GPU, OneFlow's own abort the process.
-flow.cuda.manual_seed = _only_with_a_gpu(flow.cuda.manual_seed)
-flow.cuda.manual_seed_all = _only_with_a_gpu(flow.cuda.manual_seed_all)
+importlib.import_module("libai.runtime.patches").install()  # only now, since it imports OneFlow
 
 
 def kernel_status() -> str:

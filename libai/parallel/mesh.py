@@ -1,15 +1,43 @@
-"""How ranks and layers are shared out among data, tensor and pipeline parallelism. Plain arithmetic."""
+"""How ranks and layers are shared out among the named axes of a mesh. Plain arithmetic, without OneFlow."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from libai.errors import ConfigError, ModelError
 
+# Rank numbers count along the last axis first. The size of each axis is the field `<name>_parallel_size`
+# of `LayoutSettings` and of `Mesh`, so a new axis is a name here and those two fields.
+STAGE_AXES = ("data", "tensor")  # the axes inside one pipeline stage, which an SBP signature describes
+AXES = ("pipeline", *STAGE_AXES)
+
+
+@dataclass(frozen=True)
+class LayoutSettings:
+    """The layout that a user asks for: the keys of `train.dist`, and the ZeRO stage. None means "derive it"."""
+
+    data_parallel_size: int | None = None
+    tensor_parallel_size: int | None = None
+    pipeline_parallel_size: int | None = None
+    sequence_parallel: bool = False
+    pipeline_num_layers: int | None = None
+    custom_pipeline_stage_id: Sequence[int] | None = None
+    pipeline_schedule: str | None = None
+    pipeline_chunks: int | None = None
+    device_type: str | None = None
+    zero_stage: int = 0
+
+    @classmethod
+    def read(cls, section: Mapping[str, Any], zero_stage: int = 0) -> "LayoutSettings":
+        given = {each.name: section[each.name] for each in fields(cls) if section.get(each.name) is not None}
+        return cls(**{**given, "zero_stage": zero_stage})
+
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks count along the tensor axis first, then data, then pipeline."""
+    """A resolved layout: the size of each axis, and the pipeline stage of each layer."""
 
     data_parallel_size: int = 1
     tensor_parallel_size: int = 1
@@ -24,9 +52,27 @@ class Mesh:
     num_nodes: int = 1
     device_type: str = "cpu"
 
+    def size(self, axis: str) -> int:
+        return getattr(self, f"{axis}_parallel_size")
+
+    @cached_property
+    def axes(self) -> tuple[str, ...]:
+        """The axes that have an entry in an SBP signature, in its order: those of a stage with several ranks."""
+        return tuple(axis for axis in STAGE_AXES if self.size(axis) > 1)
+
+    def coordinate(self, axis: str, rank: int) -> int:
+        """The place of `rank` along one axis."""
+        stride = math.prod(map(self.size, AXES[AXES.index(axis) + 1 :]))
+        return rank // stride % self.size(axis)
+
+    def first_ranks(self, axis: str) -> list[int]:
+        """For each place along one axis, the lowest rank that is there."""
+        stride = math.prod(map(self.size, AXES[AXES.index(axis) + 1 :]))
+        return [place * stride for place in range(self.size(axis))]
+
     @property
     def world_size(self) -> int:
-        return self.data_parallel_size * self.tensor_parallel_size * self.pipeline_parallel_size
+        return math.prod(map(self.size, AXES))
 
     @property
     def num_gpus_per_node(self) -> int:
@@ -71,12 +117,45 @@ class Mesh:
         return self.stage_ranks(self.get_layer_stage_id(layer_idx))
 
     def stage_ranks(self, stage: int) -> list:
-        """A list of ranks, nested as [data][tensor] when both sizes exceed 1."""
-        tensor, size = self.tensor_parallel_size, self.data_parallel_size * self.tensor_parallel_size
-        ranks = list(range(self.stage_owners[stage] * size, (self.stage_owners[stage] + 1) * size))
-        if self.is_data_model_parallel():
-            return [ranks[start : start + tensor] for start in range(0, size, tensor)]
+        """The ranks of a stage, as lists that are nested one level for each of `axes`."""
+        size = self.world_size // self.pipeline_parallel_size
+        ranks: list = list(range(self.stage_owners[stage] * size, (self.stage_owners[stage] + 1) * size))
+        for length in map(self.size, reversed(self.axes[1:])):
+            ranks = [ranks[start : start + length] for start in range(0, len(ranks), length)]
         return ranks
+
+
+def build_mesh(
+    settings: LayoutSettings,
+    world_size: int,
+    num_nodes: int = 1,
+    has_cuda: bool = False,
+    stage_owners: Sequence[int] | None = None,
+) -> Mesh:
+    """Fit `settings` to that many ranks. By default each pipeline rank holds one stage."""
+    data, tensor, pipeline = parallel_sizes(settings, world_size)
+    owners = tuple(range(pipeline) if stage_owners is None else stage_owners)
+    return Mesh(
+        data_parallel_size=data,
+        tensor_parallel_size=tensor,
+        pipeline_parallel_size=pipeline,
+        sequence_parallel=bool(settings.sequence_parallel) and tensor > 1,
+        zero_stage=settings.zero_stage if data > 1 else 0,
+        pipeline_schedule=settings.pipeline_schedule or "1f1b",
+        schedule_is_configured=settings.pipeline_schedule is not None,
+        pipeline_chunks=positive_int(settings.pipeline_chunks, "train.dist.pipeline_chunks", default=2),
+        stage_owners=owners,
+        layer_stages=assign_layers(settings.pipeline_num_layers, settings.custom_pipeline_stage_id, owners),
+        num_nodes=num_nodes,
+        device_type=choose_device(settings.device_type, has_cuda),
+    )
+
+
+def choose_device(asked: str | None, has_cuda: bool) -> str:
+    """As in the original LiBai, "cuda" stands for the best device that there is."""
+    if asked not in (None, "cpu", "cuda"):
+        raise ConfigError(f"The device type must be cpu or cuda (or null, to find it), not {asked!r}.")
+    return "cuda" if asked != "cpu" and has_cuda else "cpu"
 
 
 def positive_int(value: Any, key: str, default: int | None = None) -> int:
@@ -92,10 +171,12 @@ def divisors(number: int) -> list[int]:
     return [d for d in range(1, number + 1) if number % d == 0]
 
 
-def parallel_sizes(cfg: Mapping[str, Any], world_size: int) -> tuple[int, int, int]:
+def parallel_sizes(settings: LayoutSettings, world_size: int) -> tuple[int, int, int]:
     """Data, tensor and pipeline sizes. A data size of 1 or None takes the ranks that remain."""
     data, tensor, pipeline = (
-        positive_int(cfg.get(f"{axis}_parallel_size"), f"train.dist.{axis}_parallel_size", default=1)
+        positive_int(
+            getattr(settings, f"{axis}_parallel_size"), f"train.dist.{axis}_parallel_size", default=1
+        )
         for axis in ("data", "tensor", "pipeline")
     )
     remaining, misfit = divmod(world_size, tensor * pipeline)
@@ -121,12 +202,11 @@ def even_stages(layers: int, stages: int, lighten_last: bool) -> tuple[int, ...]
     return tuple(ids[:layers])
 
 
-def assign_layers(cfg: Mapping[str, Any], owners: Sequence[int]) -> tuple[int, ...]:
+def assign_layers(layers: int | None, custom: Sequence[int] | None, owners: Sequence[int]) -> tuple[int, ...]:
     """The stage of each layer, from `pipeline_num_layers` and `custom_pipeline_stage_id`."""
     stages, ranks = len(owners), len(set(owners))
     if stages == 1:
         return ()
-    custom, layers = cfg.get("custom_pipeline_stage_id"), cfg.get("pipeline_num_layers")
     if custom is not None and (isinstance(custom, str) or not isinstance(custom, Sequence)):
         raise ConfigError(f"train.dist.custom_pipeline_stage_id must be a list of stages, not {custom!r}.")
     if layers is None and custom is None:

@@ -1,0 +1,44 @@
+"""Make a layer's parameters where they belong, so that no rank ever holds more than its own shard."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from libai import parallel
+from libai.layers.initializers import InitMethod, initialize
+from libai.parallel.sharding import WHOLE
+from libai.parallel.shards import count_held, element_size
+from libai.runtime import flow, nn
+from libai.utils.memory import require_memory
+
+_WORTH_CHECKING = 2**20  # elements
+
+
+def require_room(shape: Sequence[int], elements_on_host: int, dtype: Any = flow.float32) -> None:
+    """Refuse a parameter that will not fit, where OneFlow would abort."""
+    size = elements_on_host * element_size(dtype)
+    require_memory({f"a parameter of shape {tuple(shape)}": size}, "Building this model")
+
+
+def create_parameter(
+    shape: Sequence[int],
+    init: InitMethod | float,
+    layer_idx: int,
+    tensor_sbp: Any = WHOLE,
+    dtype: Any = flow.float32,
+) -> nn.Parameter:
+    """A parameter on the stage of `layer_idx`, filled by the function or the constant `init`.
+
+    `tensor_sbp` says how the tensor-parallel ranks share it. Under ZeRO 3 the data ranks share it too.
+    """
+    stored_split = parallel.get_mesh().zero_stage == 3
+    sbp = parallel.zero_sbp(shape, tensor_sbp) if stored_split else parallel.sbp(tensor=tensor_sbp)
+    where = dict(dtype=dtype, placement=parallel.get_layer_placement(layer_idx), sbp=sbp)
+    if parallel.get_mesh().device_type == "cpu" and math.prod(shape) >= _WORTH_CHECKING:
+        elements = sum(
+            count_held(shape, where["placement"], sbp, rank) for rank in parallel.ranks_on_this_host()
+        )
+        require_room(shape, elements, dtype)
+    if callable(init):
+        return nn.Parameter(initialize(flow.empty(tuple(shape), **where), init))
+    return nn.Parameter(flow.full(tuple(shape), init, **where))
