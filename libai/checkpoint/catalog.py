@@ -10,8 +10,10 @@ from libai.checkpoint.manifest import DATA_FILE, MANIFEST, Manifest
 from libai.checkpoint.outcome import DamagedCheckpointError
 from libai.checkpoint.store import PARTIAL, Store
 from libai.errors import CheckpointError
+from libai.files import decode
 
 logger = logging.getLogger(__name__)
+
 LAST = "last_checkpoint"
 _NUMBERED = re.compile(r"(.*)_(\d{7,})")
 RECEIPT = ".receipt"  # appended to a data file's name by a background save
@@ -78,7 +80,7 @@ class Catalog:
 
     def last(self) -> str | None:
         text = self.store.read(LAST, 1024) or b""
-        return text.decode("utf-8-sig", "replace").strip().rstrip("/").rpartition("/")[2] or None
+        return decode(text, "replace").strip().rstrip("/").rpartition("/")[2] or None
 
     def _tag(self, name: str) -> None:
         self.store.publish(LAST, name.encode())

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import xxhash
 
@@ -25,11 +26,11 @@ MAX_EMPTY_EXTENT = (
     1 << 40
 )  # no file bounds the other axes of an empty tensor, and allocators overflow on them
 
-# By their names in safetensors. NumPy has no bfloat16, so its bits travel as uint16.
+# By their names in safetensors.
 DTYPES = {
     name: np.dtype(code)
     for name, code in dict(
-        F64="<f8", F32="<f4", F16="<f2", BF16="<u2", I64="<i8", I32="<i4", I16="<i2", I8="i1",
+        F64="<f8", F32="<f4", F16="<f2", BF16=ml_dtypes.bfloat16, I64="<i8", I32="<i4", I16="<i2", I8="i1",
         U64="<u8", U32="<u4", U16="<u2", U8="u1", BOOL="?",
     ).items()
 }  # fmt: skip

@@ -53,7 +53,7 @@ def _view(local: flow.Tensor) -> np.ndarray:
     span = 2 + sum((size - 1) * stride for size, stride in zip(local.shape, strides, strict=True))
     memory: Any = (ctypes.c_char * span).from_address(address)
     memory.owner = capsule
-    return np.ndarray(tuple(local.shape), np.uint16, memory, strides=strides)
+    return np.ndarray(tuple(local.shape), DTYPES["BF16"], memory, strides=strides)
 
 
 class DeviceArray:
@@ -112,19 +112,6 @@ def local_shards(values: Iterable[tuple[str, Any]]) -> list[Shard]:
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """Row-major bytes: a view if `array` is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def convert(values: np.ndarray, source: str, target: str) -> np.ndarray:
-    """From one floating-point type to another, rounding to the nearest even."""
-    if source == target:
-        return values
-    if source == "BF16":
-        values = (values.astype(np.uint32) << np.uint32(16)).view(np.float32)
-    if target != "BF16":
-        return values.astype(DTYPES[target])
-    bits = values.astype(np.float32).view(np.uint32)
-    rounded = (bits + np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1))) >> np.uint32(16)
-    return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
 
 
 def in_parallel(work: Callable[[Any], None], items: Iterable[Any], most: int = 4) -> None:

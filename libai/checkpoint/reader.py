@@ -7,7 +7,7 @@ import numpy as np
 
 from libai.checkpoint import boxes
 from libai.checkpoint.manifest import DTYPES, Chunk, Entry, Manifest
-from libai.checkpoint.memory import Shard, as_bytes, convert, in_parallel
+from libai.checkpoint.memory import Shard, as_bytes, in_parallel
 from libai.checkpoint.outcome import DamagedCheckpointError
 from libai.checkpoint.store import Store
 
@@ -63,7 +63,7 @@ class Reader:
         else:
             values = np.empty(boxes.shape_of(chunk.box), DTYPES[entry.dtype])
             self._fetch(read, values)
-            shard.array[index] = convert(values[boxes.within(part, chunk.box)], entry.dtype, shard.dtype)
+            shard.array[index] = values[boxes.within(part, chunk.box)]  # NumPy converts, rounding to nearest
 
     def _fetch(self, read: _Read, into: np.ndarray | None = None) -> None:
         chunk, buffer = read.chunk, None if into is None else as_bytes(into).data

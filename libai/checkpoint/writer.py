@@ -32,7 +32,8 @@ def own_blocks(shards: Iterable[Shard], chunk_bytes: int) -> Iterator[np.ndarray
 
 
 def _header(shards: Sequence[Shard]) -> bytes:
-    # The safetensors library writes only from whole tensors that are all in memory at once.
+    # The safetensors library cannot write this for us. It takes only whole tensors that are all in memory at
+    # once, and writes only to a local file, whereas a checkpoint streams in chunks to any store.
     table: dict[str, dict] = {"__metadata__": {"format": FORMAT}}
     end = 0
     for shard in shards:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from libai.errors import ConfigError, DataError
+from libai.files import decode
 from libai.launch import launch
 
 
@@ -83,7 +84,7 @@ def on_rank() -> None:
 
 def _read_prompts(prompts: list[str]) -> list[str]:
     try:
-        piped = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n") if "-" in prompts else ""
+        piped = decode(sys.stdin.buffer.read()) if "-" in prompts else ""
         return [piped if prompt == "-" else prompt.encode().decode() for prompt in prompts]
     except UnicodeError as error:
         raise DataError(

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +44,18 @@ def put(node: DictConfig | ListConfig, key: Any, value: Any) -> None:
     node.__dict__["_content"][key] = child
 
 
+def watch_interpolations(node: Container, around: Callable[[str, Callable[[], Any]], Any]) -> None:
+    """Make each interpolation in this tree go through `around(its text, a function that resolves it)`."""
+    resolve = node.resolve_parse_tree
+    node.__dict__["resolve_parse_tree"] = lambda parse_tree, node, **more: around(
+        str(node._value()), lambda: resolve(parse_tree, node, **more)
+    )
+    content = node.__dict__["_content"]
+    for child in content.values() if isinstance(content, dict) else content or ():
+        if isinstance(child, Container):
+            watch_interpolations(child, around)
+
+
 def key_of(node: Any) -> str:
     """The dotted key of a node in its tree; empty for a root or a plain mapping."""
     return node._get_full_key(None) if isinstance(node, Container) else ""
@@ -59,7 +71,7 @@ def is_call(value: Any) -> bool:
 
 def escape(text: str) -> str:
     """What to store so that reading it back gives `text`, even if that contains `${`."""
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+    return re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
 
 
 def nearest(word: Any, candidates: Iterable[Any], cutoff: float = 0.0) -> str | None:

@@ -1,14 +1,17 @@
-"""The text after the `=` of an override, as a value."""
+"""The text after the `=` of an override, as a value.
 
+Python reads the numbers. Lists, tuples and dicts are read here, because no library takes all that an override may
+hold: Hydra's and omegaconf's grammars refuse `(1,2)` and unquoted text in other scripts, and YAML takes `{a:1}` for
+one key.
+"""
+
+import contextlib
 import re
 from typing import Any
 
 from libai.config.yaml_syntax import MAX_DEPTH
 
 _WORDS = {"null": None, "true": True, "false": False}
-_DIGITS = r"\d+(_\d+)*"
-_INT = re.compile(rf"[-+]?{_DIGITS}", re.A)
-_FLOAT = re.compile(rf"[-+]?(({_DIGITS}\.?({_DIGITS})?|\.{_DIGITS})(e[-+]?\d+)?|inf|nan)", re.A | re.I)
 _QUOTED = re.compile(r"""'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)\"""", re.S)
 _BARE_ITEM = re.compile(r"(?:\$\{[^{}]*\}|[^,\[\]{}()])+")
 _BARE_KEY = re.compile(r"[^:,\[\]{}()]+")
@@ -49,12 +52,13 @@ def interpret(value: Any, current: Any = None) -> Any:
     word = value.strip()
     if word.lower() in _WORDS or word == "None":
         return _WORDS.get(word.lower())
-    if isinstance(current, str) or len(word) > 400:
+    if isinstance(current, str) or len(word) > 400 or not word.isascii() or "infinity" in word.lower():
         return value
-    if _INT.fullmatch(word):
+    with contextlib.suppress(ValueError):
         padded = re.match(r"[-+]?0\d", word) and not isinstance(current, int | float)
-        return value if padded else int(word)
-    if _FLOAT.fullmatch(word):
+        whole = int(word)
+        return value if padded else whole
+    with contextlib.suppress(ValueError):
         number = float(word)
         # train.train_iter=1e4 means a count.
         return int(number) if type(current) is int and "e" in word.lower() and number.is_integer() else number
@@ -86,7 +90,7 @@ class _Reader:
             return match[0].strip()
         # As in Hydra, a backslash is special only on the way to a quote.
         quote, body = match[0][0], match[0][1:-1]
-        return Quoted(re.sub(rf"(\\+)(?={quote}|\Z)", lambda run: "\\" * (len(run[1]) // 2), body))
+        return Quoted(re.sub(rf"(?<!\\)(\\+)(?={quote}|\Z)", lambda run: "\\" * (len(run[1]) // 2), body))
 
     def value(self, depth: int) -> Any:
         opening = self.peek()

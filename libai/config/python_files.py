@@ -25,8 +25,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from libai.config.names import ConfigImportError
 from libai.config.nodes import as_config, describe, nearest
-from libai.config.text import read_text
 from libai.errors import ConfigError
+from libai.files import decode
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds configs/ inside this package; a checkout has it beside libai/.
@@ -192,9 +192,19 @@ def _no_such_name(place: Path, name: str, module: ModuleType) -> ConfigImportErr
     return ConfigImportError(f"{place} defines no {name}." + (f" The nearest is {close}." if close else ""))
 
 
-def _compile(path: Path, flags: int = 0) -> Any:
+def _source(path: Path) -> bytes:
+    """A Python file for `compile`, which follows a coding line by itself but cannot read UTF-16."""
     try:
-        return compile(read_text(path, python=True), str(path), "exec", flags, dont_inherit=True)
+        return decode(path.read_bytes(), "surrogateescape").encode(errors="surrogateescape")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read the config {path}: {getattr(error, 'strerror', error)}.") from None
+
+
+def _compile(path: Path, flags: int = 0) -> Any:
+    if b"\0" in (source := _source(path)):
+        raise ConfigError(f"{path} holds zero bytes, so it is not UTF-8 text. Save the file as UTF-8.")
+    try:
+        return compile(source, str(path), "exec", flags, dont_inherit=True)
     except SyntaxError as error:
         raise ConfigError(
             f"{path}, line {error.lineno}: {error.msg}\n    {(error.text or '').strip()}"

@@ -49,8 +49,8 @@ def _from_text(text: str, source: object) -> DictConfig:
             f"{source} has format version {version!r}, and this LiBai reads {VERSION}. Upgrade it."
         )
     data = {key: _decode(value, str(key), source) for key, value in data.items()}
-    check_expansion(data, source)
     with config_errors(f"{source}: "):
+        check_expansion(data, source)
         return as_config(data)
 
 

@@ -1,4 +1,9 @@
-"""YAML text to plain data and back: PyYAML's safe subset, with limits and without its surprises."""
+"""YAML text to plain data and back: PyYAML's safe subset, with limits and without its surprises.
+
+PyYAML does the parsing. Its C parser, libyaml, would need no help with most tabs, and omegaconf's loader, which is
+built on it, limits aliases. But libyaml refuses a line that holds only a tab, a tab after a list's dash, and the
+escapes with which a file name that is not UTF-8 is saved. So this uses the Python parser, and adds those parts.
+"""
 
 import re
 from typing import Any
@@ -18,7 +23,7 @@ _PLAIN_SCALARS = [
         "!ambiguous",
     ),
     (re.compile(r"[\u00a0\u200b\u3000\ufeff].*|.*[\u00a0\u200b\u3000\ufeff]|[“‘].*[”’]|−[\d.].*"), "!pasted"),
-    (re.compile(r"[-+]?((\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+|\.\d+)", re.A), _TAG + "float"),
+    (re.compile(r"[-+]?((\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+|\.\d+)", re.A), _TAG + "float"),
     (re.compile(r"None"), _TAG + "null"),
     (re.compile(r"[-+]?\d[\d_]*(:\d+)+(\.[\d_]*)?|\d{4}-\d\d?-\d\d?([Tt ].*)?|=", re.A), _TAG + "str"),
 ]

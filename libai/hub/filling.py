@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from libai.checkpoint import boxes
-from libai.checkpoint.memory import FLOATS, Shard, convert, local_shards
+from libai.checkpoint.memory import FLOATS, Shard, local_shards
 from libai.checkpoint.weights import listed
 from libai.errors import HubError
 from libai.hub.mapping import Link
@@ -98,27 +98,29 @@ def _misfit(recipe: Recipe, link: Link, tensor: StoredTensor, shape: Any) -> str
 
 
 def fill(state: Mapping[str, Any], links: Mapping[str, Link], stored: Mapping[str, StoredTensor]) -> None:
-    """Nothing here communicates."""
+    """Copy this rank's slices of the stored tensors into `state`. Nothing here communicates."""
     for shard in local_shards((name, state[name]) for name in links):
-        link = links[shard.key]
-        views = {name: stored[name].view() for name in set(link.names)}
+        link, columns = links[shard.key], boxes.whole(shard.shape[1:])
         for piece in link.pieces(shard.shape[0]):
-            values, dtype = views[piece.name], stored[piece.name].dtype
-            values = (values.T if link.transposed else values)[piece.theirs : piece.theirs + piece.length]
-            rows = (slice(piece.ours, piece.ours + len(values)), *boxes.whole(shard.shape[1:]))
+            tensor = stored[piece.name]
+            length = min(piece.length, tensor.shape[-1 if link.transposed else 0] - piece.theirs)
+            rows = (slice(piece.ours, piece.ours + length), *columns)
             if (own := boxes.overlap(rows, shard.box)) is not None:
+                shift = piece.theirs - piece.ours
                 for box in boxes.split(own, _BLOCK):
-                    block = convert(values[boxes.within(box, rows)], dtype, shard.dtype)
-                    shard.array[boxes.within(box, shard.box)] = block
-            if len(values) < piece.length:
-                _fill_added_rows(shard, values, dtype)
+                    theirs = (slice(box[0].start + shift, box[0].stop + shift), *box[1:])
+                    shard.array[boxes.within(box, shard.box)] = tensor.read(theirs, link.transposed)
+            if length < piece.length:
+                _fill_added_rows(shard, tensor, length, link.transposed)
 
 
-def _fill_added_rows(shard: Shard, values: np.ndarray, dtype: str) -> None:
-    """A new token starts as the mean of the old ones. Random rows could take all of the probability."""
-    added = (slice(len(values), shard.shape[0]), *boxes.whole(shard.shape[1:]))
+def _fill_added_rows(shard: Shard, tensor: StoredTensor, count: int, transposed: bool) -> None:
+    """A new token starts as the mean of the `count` old ones. Random rows could take all of the probability."""
+    columns = boxes.whole(shard.shape[1:])
+    added = (slice(count, shard.shape[0]), *columns)
     if (own := boxes.overlap(added, shard.box)) is not None:
-        step = max(1, _BLOCK // values[0].size)
-        total = sum(convert(values[i : i + step], dtype, "F64").sum(0) for i in range(0, len(values), step))
-        mean = np.broadcast_to(total / len(values), boxes.shape_of(added))[boxes.within(own, added)]
-        shard.array[boxes.within(own, shard.box)] = convert(mean, "F64", shard.dtype)
+        step = max(1, _BLOCK // boxes.volume(columns))
+        blocks = ((slice(start, min(start + step, count)), *columns) for start in range(0, count, step))
+        total = sum(tensor.read(block, transposed).astype(np.float64).sum(0) for block in blocks)
+        mean = np.broadcast_to(total / count, boxes.shape_of(added))
+        shard.array[boxes.within(own, shard.box)] = mean[boxes.within(own, added)]

@@ -1,8 +1,6 @@
 """Safetensors files in transformers' layout: reading slices, and writing in parts of bounded size."""
 
 import json
-import mmap
-import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,13 +22,12 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     path: Path
-    offset: int
 
-    def view(self) -> np.ndarray:
-        """The values, mapped: only the pages that are indexed get read. bfloat16 comes as its bits."""
-        with self.path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.ndarray(self.shape, DTYPES[self.dtype], memory, self.offset)
+    def read(self, box: tuple[slice, ...], transposed: bool = False) -> np.ndarray:
+        """One part of the tensor, or of its transpose. Only that part is read from the file."""
+        with safetensors.safe_open(self.path, "numpy") as file:
+            part = file.get_slice(self.name)[box[::-1] if transposed else box]
+        return part.T if transposed else part
 
 
 def look_alike(first: StoredTensor, second: StoredTensor) -> bool:
@@ -41,29 +38,25 @@ def look_alike(first: StoredTensor, second: StoredTensor) -> bool:
         or not first.shape
     ):
         return False
-    rows = slice(None, None, first.shape[0] // 32 + 1)
-    return first.view()[rows].tobytes() == second.view()[rows].tobytes()
+    rows = (slice(None, None, first.shape[0] // 32 + 1),)
+    return first.read(rows).tobytes() == second.read(rows).tobytes()
 
 
 def list_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for path in paths:
         try:
-            # The library checks the header against the file, but cannot give bfloat16 to NumPy.
-            with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
-                (size,) = struct.unpack("<Q", file.read(8))
-                header = json.loads(file.read(size))
+            with safetensors.safe_open(path, "numpy") as file:
+                slices = {name: file.get_slice(name) for name in file.offset_keys()}
         except (OSError, safetensors.SafetensorError) as error:
             raise HubError(
                 f"{path} is not a whole safetensors file ({error}). Download it again; after `git clone`, "
                 "run `git lfs pull`."
             ) from None
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
+        for name, entry in slices.items():
             if name in found:
                 raise HubError(f"{name} is in both {found[name].path} and {path}.")
-            start = 8 + size + entry["data_offsets"][0]
-            found[name] = StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, start)
+            found[name] = StoredTensor(name, entry.get_dtype(), tuple(entry.get_shape()), path)
     return found
 
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from libai.files import as_text
+
 MAX_POINTS = 2000
 MAX_CURVES = 200
 _ROWS_AT_ONCE = 10_000
@@ -23,7 +25,7 @@ def read_curves(path: Path) -> tuple[dict[str, Curve], list[str]]:
     """Each scalar's curve, and notes on what was left out."""
     parts: dict[str, list[np.ndarray]] = defaultdict(list)
     damaged, crowded = 0, False
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
+    with as_text(path.open("rb"), errors="replace") as file:
         while lines := list(itertools.islice(file, _ROWS_AT_ONCE)):
             parsed = [(_row(line), line) for line in lines if not line.isspace()]
             # A line without an end is one that a live run is writing, or that a kill has torn.

@@ -1,4 +1,9 @@
-"""What every tokenizer shares: special and added tokens, encoding, decoding and saving."""
+"""What every tokenizer shares: special and added tokens, encoding, decoding and saving.
+
+Subword tokenizers run on the `tokenizers` library, through `FastTokenizer`. The few steps in Python here serve what
+that library cannot run: a user's subclass with its own `_tokenize`, and the byte and character tokenizers, whose
+token names the library would spell differently and which encode a corpus with one NumPy operation.
+"""
 
 from __future__ import annotations
 

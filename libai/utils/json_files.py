@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from libai.errors import LibaiError
+from libai.files import decode
 
 MAX_BYTES = 256 << 20
 
@@ -15,7 +16,7 @@ def read_object(path: str | os.PathLike[str], error: type[LibaiError]) -> dict[s
     try:
         if os.path.getsize(path) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-        if not isinstance(content := json.loads(Path(path).read_bytes()), dict):
+        if not isinstance(content := json.loads(decode(Path(path).read_bytes())), dict):
             raise ValueError("it does not hold a JSON object")
     except (OSError, ValueError, RecursionError) as problem:
         raise error(f"Cannot read {path}: {problem}. Save or download it again.") from None

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import io
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import TextIO
 
-from libai.config.text import marked_encoding
 from libai.errors import DataError
+from libai.files import as_text, is_binary, open_text
 
 logger = logging.getLogger(__name__)
 
@@ -33,80 +32,45 @@ class TextFile:
     def __str__(self) -> str:
         return "Python's language reference" if self.path is None else str(self.path)
 
-    @contextmanager
-    def _open(self) -> Iterator[BinaryIO]:
+    def _open(self) -> AbstractContextManager[TextIO]:
         if self.path is None:
             from pydoc_data.topics import topics
 
-            yield io.BytesIO("\n".join(topics[name] for name in sorted(topics)).encode())
-            return
-        try:
-            with self.path.open("rb") as stream:
-                yield stream
-        except OSError as error:
-            raise DataError(f"Cannot read {self}: {error.strerror}.") from None
+            reference = "\n".join(topics[name] for name in sorted(topics))
+            return as_text(io.BufferedReader(io.BytesIO(reference.encode())))  # type: ignore[type-var]
+        return open_text(self.path, DataError)
 
     def is_binary(self) -> bool:
-        with self._open() as stream:
-            head = stream.read(8192)
-        return b"\0" in head and marked_encoding(head)[1] == "utf-8"
+        with self._open() as text:
+            return is_binary(text.buffer.read(8192))
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
-        with self._open() as stream:
-            while block := stream.read(_PIECE):
+        with self._open() as text:
+            while block := text.buffer.read(_PIECE):
                 digest.update(block)
         return digest.digest()
 
     def pieces(self) -> Iterator[str]:
         """The text with "\\n" for line ends, cut between lines or words at places set by the text alone."""
         rest = ""
-        for text in self._decoded():
-            rest += text
-            while len(rest) > _PIECE:
-                cut = rest.rfind("\n", 0, _PIECE) + 1 or max(rest.rfind(" ", 0, _PIECE), 0) or _PIECE
-                yield rest[:cut]
-                rest = rest[cut:]
+        with self._open() as text:
+            while more := text.read(_PIECE):
+                rest += more
+                while len(rest) > _PIECE:
+                    cut = rest.rfind("\n", 0, _PIECE) + 1 or max(rest.rfind(" ", 0, _PIECE), 0) or _PIECE
+                    yield rest[:cut]
+                    rest = rest[cut:]
         if rest:
             yield rest
 
     def lines(self) -> Iterator[str]:
         """The lines, without their ends."""
-        rest, count = "", 0
-        for text in self._decoded():
-            first, *others = text.split("\n")
-            if len(rest := rest + first) > MAX_LINE:
-                raise DataError(f"{self}, line {count + 1}: over {MAX_LINE:,} characters long. Split it.")
-            for line in others:
-                yield rest
-                rest, count = line, count + 1
-        if rest:
-            yield rest
-
-    def _decoded(self) -> Iterator[str]:
-        line = 1
-        with self._open() as stream:
-            mark, encoding = marked_encoding(stream.read(4))
-            stream.seek(len(mark))
-            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-            while True:
-                block = stream.read(_PIECE)
-                try:
-                    text = decoder.decode(block, final=not block)
-                except UnicodeDecodeError as error:
-                    offset = stream.tell() - len(error.object) + error.start
-                    before = error.object[: error.start].decode(encoding)
-                    line += (
-                        io.IncrementalNewlineDecoder(None, translate=True).decode(before, True).count("\n")
-                    )
-                    raise DataError(
-                        f"{self} is not valid {encoding.upper()}: byte 0x{error.object[error.start]:02x} at "
-                        f"offset {offset}, in line {line}. Save it as UTF-8, as with `iconv -f cp1252 -t utf-8`."
-                    ) from None
-                line += text.count("\n")
-                yield text
-                if not block:
-                    return
+        with self._open() as text:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+                if len(line := line.removesuffix("\n")) > MAX_LINE:
+                    raise DataError(f"{self}, line {number}: over {MAX_LINE:,} characters long. Split it.")
+                yield line
 
 
 def find_text(path: PathLike | None) -> list[TextFile]:

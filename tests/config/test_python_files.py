@@ -116,7 +116,7 @@ def test_an_installed_package_serves_configs_anywhere_without_oneflow(tmp_path):
     """The layout of a wheel, used from a project whose own configs/ has no common/."""
     site, source = tmp_path / "site", Path(libai.__file__).parent
     shutil.copytree(source / "config", site / "libai/config")
-    for name in ("__init__.py", "errors.py"):
+    for name in ("__init__.py", "errors.py", "files.py"):
         shutil.copy(source / name, site / "libai")
     files = {
         "site/libai/config/configs/common/train.py": "train = dict(steps=1)",

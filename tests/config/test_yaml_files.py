@@ -190,6 +190,7 @@ CLEAN = "train:\n  name: café\n  lr: 1e-4\n"
         CLEAN.replace("\n", "  \n\n"),
         CLEAN.replace("\n", "\t\n"),
         CLEAN.replace(": ", ":\t"),
+        CLEAN.replace("\n", "\n\t\n\t# a note\n"),
         f"---\n{CLEAN}---\n",
         "base: &b {name: café, lr: 1}\ntrain:\n  <<: *b\n  lr: 1E-4",
     ],
@@ -215,10 +216,10 @@ REFUSED = {
     "hard-space": ("a:\n\xa0\xa0b: 1", "line 2: .*typographic"),
     "hard-space-after-key": ("a: 1\nb:\xa02\nc: 3\nd: 4", "from line 2"),
     "hard-space-after-section": ("a:\xa0\n  b: 1", "Line 1 has the typographic space"),
-    "cut-utf-16": ("a: 1\nb: 2".encode("utf-16")[:-1], "line 2: this is not UTF-16"),
+    "cut-utf-16": ("a: 1\nb: 2".encode("utf-16")[:-1], "not valid UTF-16.* in line 2"),
     "curly": ("a: “x”", "typographic"),
-    "cp1252": ("a: 1\nb: café".encode("cp1252"), "line 2: this is not UTF-8"),
-    "unmarked": ("a: 1".encode("utf-16-le"), "not UTF-8"),
+    "cp1252": ("a: 1\nb: café".encode("cp1252"), "not valid UTF-8.* in line 2"),
+    "binary": (b"a: 1\0", "not UTF-8"),
     "control": ("a: 1\n\x1a", "line 2: remove the control character"),
     "python": ("a: !!python/object/apply:os.getcwd []", "line 1: the tag !!python/object/apply:os.getcwd"),
     "tag": ("a: !!int x", "line 1: this is not a valid int"),
@@ -258,13 +259,15 @@ def test_refused(tmp_path, case):
     ids=["absolute", "relative", "computed", "indirect", "selected", "lists"],
 )
 @pytest.mark.parametrize("first", ["ha", "''"])
-def test_interpolations_that_multiply_are_refused(tmp_path, link, first):
+def test_interpolations_that_multiply_are_refused(tmp_path, monkeypatch, link, first):
+    monkeypatch.setattr("libai.config.expansion.MAX_NODES", 500)  # which is reached sooner
+
     def chain(length):
         lines = [f"  k{n + 1}: {link.replace('@', f'k{n}')}" for n in range(length)]
         return "\n".join(["name: s", "other: ${s}", "s:", f"  k0: {first}", *lines])
 
     assert str(OmegaConf.to_container(load(tmp_path, chain(2)), resolve=True)).count("ha") in (0, 222)
-    with pytest.raises(ConfigError, match=r"c\.yaml: other takes .* past 20000 values or 1 MiB"):
+    with pytest.raises(ConfigError, match=r"c\.yaml: other takes .* past 500 values or 1 MiB"):
         load(tmp_path, chain(9))
 
 

@@ -12,7 +12,7 @@ import safetensors.numpy
 from omegaconf import DictConfig
 
 from libai import models
-from libai.checkpoint.memory import convert
+from libai.checkpoint.manifest import DTYPES
 from libai.config import LazyCall
 from libai.errors import ConfigError, HubError, HubUnreachableError, ModelError
 from libai.hub import load_pretrained
@@ -79,12 +79,9 @@ def test_sharded_files_old_names_and_a_config_in_utf16(tmp_path):
 @pytest.mark.parametrize("dtype", ["F16", "BF16"])
 def test_half_precision_files(tmp_path, dtype):
     exact = {k: np.round(v * 64) / np.float32(64) for k, v in tensors(TINY / "llama").items()}
-    halves = {name: convert(value, "F32", dtype) for name, value in exact.items()}
+    halves = {name: value.astype(DTYPES[dtype]) for name, value in exact.items()}
     file = edited("llama", tmp_path / "half", lambda _: halves) / "model.safetensors"
-    data = file.read_bytes()  # NumPy has no bfloat16, so its bits were saved as U16
-    size = int.from_bytes(data[:8], "little")
-    header = data[8 : 8 + size].replace(b'"U16"', b'"BF16"')
-    file.write_bytes(len(header).to_bytes(8, "little") + header + data[8 + size :])
+    assert f'"{dtype}"'.encode() in file.read_bytes()
     half, full = (
         load_pretrained(file.parent),
         load_pretrained(edited("llama", tmp_path / "full", lambda _: exact)),

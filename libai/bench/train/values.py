@@ -12,7 +12,6 @@ from libai.errors import ConfigError
 
 Reader = Callable[[str, Any], Any]
 MAX_WHOLE = 10**9
-_NUMBER = re.compile(r"\s*[-+]?(\d{1,18}(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?\s*", re.ASCII)
 
 
 def parse_json(source: str, name: str | Path) -> dict[str, Any]:
@@ -66,9 +65,10 @@ def merge(settings: dict[str, Any], more: dict[str, Any]) -> None:
 
 def _as_number(value: Any) -> float:
     """NaN, which lies in no range, for anything but a number or a number in quotes."""
-    if isinstance(value, str) and _NUMBER.fullmatch(value):
-        return float(value)
-    return value if type(value) in (int, float) else math.nan
+    try:
+        return float(value) if type(value) in (int, float, str) else math.nan
+    except (ValueError, OverflowError):
+        return math.nan
 
 
 def whole(least: int) -> Reader:

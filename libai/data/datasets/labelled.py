@@ -17,6 +17,7 @@ from libai.data import labels
 from libai.data.structures import Instance, instance_from_arrays, padded
 from libai.data.tables import Columns, Table, read_table
 from libai.errors import ConfigError
+from libai.files import as_text
 from libai.runtime import flow
 from libai.tokenizer import PreTrainedTokenizer
 from libai.utils.checks import check_count
@@ -39,7 +40,7 @@ _USUAL_COLUMNS = (
     ("text", "label"),
 )
 # CoLA has no header: a source, the label, the author's mark and the sentence.
-_COLA_ROW, _COLA_COLUMNS = re.compile(rb"(\xef\xbb\xbf)?[\w-]+\t[01]\t[*?]*\t"), (3, 1)
+_COLA_ROW, _COLA_COLUMNS = re.compile(r"[\w-]+\t[01]\t[*?]*\t", re.ASCII), (3, 1)
 
 
 def read_labelled(path: PathLike, columns: Columns | None = None, quoted: bool | None = None) -> Table:
@@ -55,7 +56,7 @@ def _is_cola(path: PathLike) -> bool:
     try:
         if not (file := Path(os.path.expanduser(path))).is_file():
             return False
-        with file.open("rb") as stream:
+        with as_text(file.open("rb"), errors="replace") as stream:
             return bool(_COLA_ROW.match(stream.read(100)))
     except (OSError, TypeError):  # read_table has the words for these
         return False
