@@ -3,8 +3,9 @@
 import math
 
 from libai.kernels.basic import softmax
-from libai.kernels.masks import DropoutKey, dropout, mask_settings
-from libai.kernels.ops import arange, op, split_like, use_plugin
+from libai.kernels.masks import DropoutKey, describe_mask, dropout
+from libai.kernels.ops import arange, repeat_heads, split_like
+from libai.kernels.table import choose
 from libai.runtime import flow
 
 _MASKED_SCORE = -10000.0
@@ -38,32 +39,13 @@ def attention(
     if mask is not None and mask.dtype != flow.bool:
         mask = mask != 0
     inputs = (query,) if key is None else (query, key, value)
-    compiled = all(use_plugin(x) for x in (*inputs, bias) if x is not None)
-    if (
-        key is not None
-        and key.shape[2] != query.shape[2]
-        and (not compiled or key.shape[2] % _head_pieces(query))
-    ):
-        inputs = (query, *(_repeat_heads(x, query) for x in (key, value)))
-    compute = _from_plugin if compiled else _from_stock_ops
-    return compute(
-        inputs, bias, mask, bool(causal), float(scale), dropout_p, dropout_key if dropout_p else None
-    )
-
-
-def _head_pieces(query: flow.Tensor) -> int:
-    """Among how many ranks the heads are shared."""
-    if query.is_local:
-        return 1
-    sizes = zip(query.placement.ranks.shape, query.sbp, strict=True)
-    return math.prod(size for size, sbp in sizes if sbp == flow.sbp.split(2))
-
-
-def _repeat_heads(x: flow.Tensor, query: flow.Tensor) -> flow.Tensor:
-    batch, length, groups, width = x.shape
-    heads, axes = query.shape[2], (0,) if groups % _head_pieces(query) else (0, 2)
-    repeated = split_like(flow.cat([split_like(x, query, axes)] * (heads // groups), dim=3), query, axes)
-    return split_like(repeated.reshape(batch, length, heads, width), query, (0, 2))
+    dropout_key = dropout_key if dropout_p else None
+    if kernel := choose("attention", *inputs, bias):
+        dropped = None if dropout_key is None else describe_mask(dropout_p, dropout_key, query.shape[0])
+        return kernel(inputs, bias, mask, bool(causal), float(scale), dropped)
+    if key is not None and key.shape[2] != query.shape[2]:
+        inputs = (query, *(repeat_heads(x, query) for x in (key, value)))
+    return _from_ordinary_ops(inputs, bias, mask, bool(causal), float(scale), dropout_p, dropout_key)
 
 
 def _check_shapes(
@@ -105,36 +87,7 @@ def _check_shapes(
     return width
 
 
-def _from_plugin(
-    inputs: tuple[flow.Tensor, ...],
-    bias: flow.Tensor | None,
-    mask: flow.Tensor | None,
-    causal: bool,
-    scale: float,
-    p: float,
-    key: DropoutKey | None,
-) -> flow.Tensor:
-    names = "query" if len(inputs) == 1 else "query key value"
-    # OneFlow must not choose a split of its own that parts query heads from their group.
-    split_heads = inputs[-1].shape[2] == inputs[0].shape[2] or _head_pieces(inputs[0]) > 1
-    settings: dict[str, float] = dict(causal=causal, scale=scale, split_heads=split_heads)
-    if bias is not None:
-        names, inputs = names + " bias", (*inputs, bias)
-    gradients = " ".join(f"d{name}" for name in names.split())
-    arguments = inputs
-    if mask is not None:
-        names += " mask"
-        arguments += (mask,)
-    if key is not None:
-        names += " first_sample"
-        arguments += (key.first_sample,)
-        settings.update(mask_settings(p, key, inputs[0].shape[0]))
-    (out,) = op("libai_attention", names, "out", **settings)(*arguments)
-    backward = op("libai_attention_grad", "dout " + names, gradients, **settings)
-    return backward.as_gradient(out, inputs, kept=arguments)
-
-
-def _from_stock_ops(
+def _from_ordinary_ops(
     inputs: tuple[flow.Tensor, ...],
     bias: flow.Tensor | None,
     mask: flow.Tensor | None,

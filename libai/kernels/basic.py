@@ -1,7 +1,7 @@
-"""Norms, biases and activations, under OneFlow's own name for the op where it has one."""
+"""Norms, biases, activations, and the changes of type that depend on the device."""
 
-from libai.kernels.ops import on_cuda, op, use_plugin
-from libai.runtime import flow
+from libai.kernels.table import choose
+from libai.runtime import flow, private
 
 
 def layer_norm(
@@ -12,16 +12,11 @@ def layer_norm(
     for parameter in (weight, bias):
         if parameter is not None and tuple(parameter.shape) != tuple(x.shape)[first:]:
             raise ValueError(f"a norm of shape {tuple(parameter.shape)} does not fit x of {tuple(x.shape)}")
-    if first > 0 and (use_plugin(x) or on_cuda(x)):
-        axes = dict(begin_norm_axis=first, begin_params_axis=first, epsilon=eps)
-        # If only one of the two is frozen, OneFlow's gradient leaves out both.
-        if weight is not None and bias is not None and weight.requires_grad == bias.requires_grad:
-            return flow._C.layer_norm_affine(x, weight, bias, **axes)
-        y = flow._C.layer_norm(x, **axes)
-    else:  # OneFlow's own CPU kernel for this op aborts
-        dims = list(range(first, x.ndim))
-        centred = x - x.mean(dims, keepdim=True)
-        y = centred * flow.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
+    if first > 0 and (kernel := choose("layer_norm", x)):  # the fused op's gradient needs an axis of rows
+        return kernel(x, weight, bias, eps, first)
+    dims = list(range(first, x.ndim))
+    centred = x - x.mean(dims, keepdim=True)
+    y = centred * flow.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
     if weight is not None:
         y = y * weight
     return y if bias is None else y + bias
@@ -31,16 +26,14 @@ def rms_norm(x: flow.Tensor, weight: flow.Tensor, eps: float) -> flow.Tensor:
     """Divide by the root mean square of the last axis, then scale by `weight`."""
     if tuple(weight.shape) != tuple(x.shape)[-1:]:
         raise ValueError(f"a norm of shape {tuple(weight.shape)} does not fit x of {tuple(x.shape)}")
-    if not (use_plugin(x) and use_plugin(weight)):
-        return x * flow.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
-    y, inverse = op("libai_rms_norm", "x weight", "y inverse", epsilon=float(eps))(x, weight)
-    backward = op("libai_rms_norm_grad", "dy x weight inverse", "dx dweight")
-    return backward.as_gradient(y, (x, weight), kept=(x, weight, inverse))
+    if kernel := choose("rms_norm", x, weight):
+        return kernel(x, weight, eps)
+    return x * flow.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
 
 
 def bias_add(x: flow.Tensor, bias: flow.Tensor | None) -> flow.Tensor:
     """Add `bias`, if there is one, along the last axis."""
-    return x if bias is None else flow._C.bias_add(x, bias, axis=x.ndim - 1)
+    return x if bias is None else private.bias_add(x, bias, axis=x.ndim - 1)
 
 
 def bias_gelu(x: flow.Tensor, bias: flow.Tensor | None, approximate: str = "none") -> flow.Tensor:
@@ -48,11 +41,11 @@ def bias_gelu(x: flow.Tensor, bias: flow.Tensor | None, approximate: str = "none
     if approximate not in ("none", "tanh"):
         raise ValueError(f'approximate must be "none" or "tanh", not {approximate!r}')
     if approximate == "tanh":
-        return flow._C.gelu_with_approximate(bias_add(x, bias), "tanh")
+        return flow.nn.functional.gelu(bias_add(x, bias), "tanh")
     if bias is None:
         return flow.gelu(x)
-    if use_plugin(x) or on_cuda(x):
-        return flow._C.fused_bias_add_gelu(x, bias, axis=x.ndim - 1)
+    if kernel := choose("bias_gelu", x):
+        return kernel(x, bias)
     return flow.gelu(bias_add(x, bias))
 
 
@@ -60,10 +53,9 @@ def swiglu(gate: flow.Tensor, up: flow.Tensor) -> flow.Tensor:
     """SiLU(gate) * up."""
     if gate.shape != up.shape:
         raise ValueError(f"gate has shape {tuple(gate.shape)}, but up has {tuple(up.shape)}")
-    if not (use_plugin(gate) and use_plugin(up)):
-        return flow.silu(gate) * up
-    (y,) = op("libai_swiglu", "gate up", "y")(gate, up)
-    return op("libai_swiglu_grad", "dy gate up", "dgate dup").as_gradient(y, (gate, up), kept=(gate, up))
+    if kernel := choose("swiglu", gate, up):
+        return kernel(gate, up)
+    return flow.silu(gate) * up
 
 
 def softmax(x: flow.Tensor) -> flow.Tensor:
@@ -73,7 +65,17 @@ def softmax(x: flow.Tensor) -> flow.Tensor:
 
 def sum_of_squares(x: flow.Tensor) -> flow.Tensor:
     """The sum of the squares of a local tensor, accumulated in float64. Shape [1]; no gradient."""
-    if use_plugin(x):
-        return op("square_sum", "x", "y")(x.detach())[0]
+    if kernel := choose("sum_of_squares", x):
+        return kernel(x.detach())
     wide = x.detach().to(flow.float64)
     return (wide * wide).sum().reshape(1).to(x.dtype)
+
+
+def in_half_precision(x: flow.Tensor) -> flow.Tensor:
+    """Ask a CUDA graph with mixed precision to continue from `x` in half precision. Elsewhere, `x` itself."""
+    return kernel(x) if (kernel := choose("in_half_precision", x)) else x
+
+
+def summable_across_ranks(x: flow.Tensor) -> flow.Tensor:
+    """`x` in a type that its device can all-reduce. CPU ranks cannot add up half-precision tensors."""
+    return kernel(x) if (kernel := choose("summable_across_ranks", x)) else x

@@ -1,12 +1,12 @@
-"""Write a graph's result into memory that eager code reads, without a copy on the way out."""
+"""The buffers in which a graph leaves its gradients. Eager code reads them there, without a copy."""
 
-from libai.kernels.ops import op, use_plugin
-from libai.runtime import flow
+from libai.kernels.table import choose
+from libai.runtime import flow, private
 
 
 def stores_partial_sums(like: flow.Tensor) -> bool:
-    """Whether a buffer for such tensors may be `partial_sum`. No stock op writes to one."""
-    return use_plugin(like)
+    """Whether a buffer for such tensors may be `partial_sum`. None of OneFlow's own ops writes to such a buffer."""
+    return choose("store", like) is not None
 
 
 def store(buffer: flow.Tensor, value: flow.Tensor, scale: float) -> None:
@@ -15,13 +15,13 @@ def store(buffer: flow.Tensor, value: flow.Tensor, scale: float) -> None:
     Call `clear_for_store(buffer)` before each run.
     """
     value = value.to_global(sbp=buffer.sbp)
-    if use_plugin(buffer):
-        op("libai_store", "buffer value", "", scale=scale)(buffer, value)
+    if kernel := choose("store", buffer):
+        kernel(buffer, value, scale)
     else:
-        step = flow.stateful_op("sgd_update").Input("model").Input("model_diff").Build()
-        flow._C.dispatch_sgd_update(step, (buffer, value), learning_rate=-scale)
+        private.add_in_graph(buffer, value, scale)
 
 
 def clear_for_store(buffer: flow.Tensor) -> None:
-    if not use_plugin(buffer) and flow.env.get_rank() in buffer.placement.ranks:  # the fallback can only add
+    """Without a kernel, `store` can only add to the buffer, which must therefore start at zero."""
+    if choose("store", buffer) is None and flow.env.get_rank() in buffer.placement.ranks:
         buffer.to_local().zero_()

@@ -7,7 +7,9 @@ no bitwise ops and the fallback must draw the very mask that csrc/dropout.cpp dr
 from typing import NamedTuple
 
 from libai.kernels.basic import bias_add
-from libai.kernels.ops import arange, op, split_like, use_plugin
+from libai.kernels.compiled import Mask
+from libai.kernels.ops import arange, split_like
+from libai.kernels.table import choose
 from libai.runtime import flow
 
 _WORD = 2**31
@@ -29,12 +31,11 @@ def dropout(x: flow.Tensor, p: float, key: DropoutKey) -> flow.Tensor:
         return x
     if x.ndim == 0:
         return dropout(x.reshape(1), p, key).reshape(())
-    settings = mask_settings(p, key, x.shape[0] if x.ndim > 1 else 1)
-    if not use_plugin(x):
-        kept = split_like(_draw(x, key) >= settings["threshold"], x, range(x.ndim))
-        return x * (kept.to(x.dtype) * settings["gain"])
-    run = op("libai_dropout", "x first_sample", "y", **settings)
-    return run.as_gradient(run(x, key.first_sample)[0], (x,), kept=(key.first_sample,))
+    mask = describe_mask(p, key, x.shape[0] if x.ndim > 1 else 1)
+    if kernel := choose("dropout", x):
+        return kernel(x, mask)
+    kept = split_like(_draw(x, key) >= mask.settings["threshold"], x, range(x.ndim))
+    return x * (kept.to(x.dtype) * mask.settings["gain"])
 
 
 def bias_dropout_add(
@@ -45,22 +46,15 @@ def bias_dropout_add(
         raise ValueError(f"dropout with p={p} needs a key")
     if bias is not None and tuple(bias.shape) != tuple(x.shape)[-1:]:
         raise ValueError(f"a bias of shape {tuple(bias.shape)} does not fit x of {tuple(x.shape)}")
-    biases = () if bias is None else (bias,)
-    fits = x.ndim > 1 and x.shape == residual.shape and all(map(use_plugin, (x, residual, *biases)))
-    if not fits or not (p or biases):
-        x = bias_add(x, bias)
-        return residual + (x if key is None else dropout(x, p, key))
-    names, gradients, kept, settings = " bias" * len(biases), " dbias" * len(biases), biases, {}
-    if p and key is not None:
-        names, gradients, kept = names + " first_sample", "dx" + gradients, (*biases, key.first_sample)
-        settings = mask_settings(p, key, x.shape[0])
-    (y,) = op("libai_dropout", "x residual" + names, "y", **settings)(x, residual, *kept)
-    backward = op("libai_dropout_grad", "x" + names, gradients, **settings)
-    return backward.as_gradient(y, (residual, x, *biases), kept, passed=1 if p else 2)
+    worth_fusing = (p or bias is not None) and x.ndim > 1 and x.shape == residual.shape
+    if worth_fusing and (kernel := choose("bias_dropout_add", x, residual, bias)):
+        return kernel(x, bias, residual, describe_mask(p, key, x.shape[0]) if p and key else None)
+    x = bias_add(x, bias)
+    return residual + (x if key is None else dropout(x, p, key))
 
 
-def mask_settings(p: float, key: DropoutKey, batch: int) -> dict[str, float]:
-    """The op attributes of a mask. An element whose draw reaches `threshold` is multiplied by `gain`."""
+def describe_mask(p: float, key: DropoutKey, batch: int) -> Mask:
+    """Checks `key`. An element whose draw reaches `threshold` is multiplied by `gain`, and the others by 0."""
     if not 0 <= p <= 1:
         raise ValueError(f"the dropout probability is {p}; it must be from 0 to 1")
     if key.rows < 1 or batch % key.rows:
@@ -72,7 +66,8 @@ def mask_settings(p: float, key: DropoutKey, batch: int) -> dict[str, float]:
     if key.first_sample.dtype != flow.int64 or key.first_sample.shape != (1,):
         raise ValueError("the dropout key's first_sample must be an int64 tensor of shape [1]")
     gain = float(1 / (1 - p)) if p < 1 else 0.0
-    return dict(rows=int(key.rows), stream=int(key.stream), threshold=round(float(p) * _WORD), gain=gain)
+    settings = dict(rows=int(key.rows), stream=int(key.stream), threshold=round(float(p) * _WORD), gain=gain)
+    return Mask(key.first_sample, settings)
 
 
 def _mix(x: flow.Tensor, addend: flow.Tensor) -> flow.Tensor:

@@ -1,59 +1,9 @@
-"""What the kernels' Python faces share."""
+"""Small tensor helpers that keep track of where a tensor lies. The kernels and the layers share them."""
 
-import functools
+import math
 from collections.abc import Iterable
 
-from libai.runtime import flow, plugin
-
-Tensors = tuple[flow.Tensor, ...]
-
-_ATTRIBUTE_FIELDS = {bool: "at_bool", int: "at_int64", float: "at_double"}
-
-
-def on_cuda(x: flow.Tensor) -> bool:
-    return (x.placement if x.is_global else x.device).type == "cuda"
-
-
-def use_plugin(x: flow.Tensor) -> bool:
-    return plugin is not None and x.dtype == flow.float32 and not on_cuda(x)
-
-
-class Op:
-    """An op of the plug-in, with its attributes fixed. `inputs` and `outputs` are names, between spaces."""
-
-    def __init__(self, name: str, inputs: str, outputs: str, **attributes: float) -> None:
-        assert plugin is not None
-        builder = flow._oneflow_internal.one.OpBuilder(name, flow._oneflow_internal.UniqueStr(name))
-        for argument in inputs.split():
-            builder.input(argument, 1)
-        for argument in outputs.split():
-            builder.output(argument, 1)
-        for attribute, value in attributes.items():
-            builder.attr(attribute, f"{_ATTRIBUTE_FIELDS[type(value)]}: {value}")
-        self._plugin, self._built, self._output_count = plugin, builder.build(), len(outputs.split())
-
-    def __call__(self, *inputs: flow.Tensor) -> Tensors:
-        return self._plugin.libai_run(self._built, _checked(inputs), self._output_count)
-
-    def as_gradient(
-        self, output: flow.Tensor, inputs: Tensors, kept: Tensors, passed: int = 0
-    ) -> flow.Tensor:
-        """Returns `output`, whose backward pass is now `gradients of inputs = self(its gradient, *kept)`.
-
-        The first `passed` inputs are left out of that: they get the output's gradient as it is.
-        """
-        tensors = _checked((output,)), _checked(inputs), _checked(kept)
-        return self._plugin.libai_set_gradient(self._built, *tensors, passed)[0]
-
-
-op = functools.lru_cache(maxsize=4096)(Op)
-
-
-def _checked(tensors: Tensors) -> Tensors:
-    for tensor in tensors:
-        if not isinstance(tensor, flow.Tensor):  # the plug-in would read it as one all the same
-            raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
-    return tensors
+from libai.runtime import flow
 
 
 def as_int64(x: flow.Tensor) -> flow.Tensor:
@@ -63,7 +13,7 @@ def as_int64(x: flow.Tensor) -> flow.Tensor:
 def split_like(x: flow.Tensor, like: flow.Tensor, axes: Iterable[int]) -> flow.Tensor:
     """`x`, split wherever `like` is split on one of `axes`, and otherwise whole.
 
-    Given one split operand and one whole, a stock op may choose to gather the split one.
+    Without this, a OneFlow op that gets one split operand and one whole may choose to gather the split one.
     """
     if not x.is_global:
         return x
@@ -77,3 +27,19 @@ def arange(size: int, like: flow.Tensor) -> flow.Tensor:
         sbp = [flow.sbp.broadcast] * len(like.sbp)
         return flow.arange(size, dtype=flow.int64, placement=like.placement, sbp=sbp)
     return flow.arange(size, dtype=flow.int64, device=like.device)
+
+
+def count_head_shards(query: flow.Tensor) -> int:
+    """Among how many ranks the heads of [batch, length, heads, d] are split."""
+    if query.is_local:
+        return 1
+    sizes = zip(query.placement.ranks.shape, query.sbp, strict=True)
+    return math.prod(size for size, sbp in sizes if sbp == flow.sbp.split(2))
+
+
+def repeat_heads(x: flow.Tensor, query: flow.Tensor) -> flow.Tensor:
+    """Grouped keys or values [batch, length, groups, d], with a copy for each of the query's heads."""
+    batch, length, groups, width = x.shape
+    heads, axes = query.shape[2], (0,) if groups % count_head_shards(query) else (0, 2)
+    repeated = split_like(flow.cat([split_like(x, query, axes)] * (heads // groups), dim=3), query, axes)
+    return split_like(repeated.reshape(batch, length, heads, width), query, (0, 2))

@@ -2,7 +2,8 @@
 
 import math
 
-from libai.kernels.ops import arange, as_int64, op, split_like, use_plugin
+from libai.kernels.ops import arange, as_int64, split_like
+from libai.kernels.table import choose
 from libai.runtime import flow
 
 
@@ -16,14 +17,12 @@ def rotary(x: flow.Tensor, positions: flow.Tensor | None = None, base: float = 1
     batch, length = x.shape[:2]
     if positions is not None and tuple(positions.shape) not in ((batch, length), (1, length)):
         raise ValueError(f"positions has shape {tuple(positions.shape)}; it must be [{batch} or 1, {length}]")
-    if not use_plugin(x):
-        return _from_stock_ops(x, positions, base)
-    names, kept = ("x", ()) if positions is None else ("x positions", (as_int64(positions),))
-    turn, turn_back = (op("libai_rotary", names, "y", base=float(base), direction=way) for way in (1.0, -1.0))
-    return turn_back.as_gradient(turn(x, *kept)[0], (x,), kept)
+    if kernel := choose("rotary", x):
+        return kernel(x, None if positions is None else as_int64(positions), base)
+    return _from_ordinary_ops(x, positions, base)
 
 
-def _from_stock_ops(x: flow.Tensor, positions: flow.Tensor | None, base: float) -> flow.Tensor:
+def _from_ordinary_ops(x: flow.Tensor, positions: flow.Tensor | None, base: float) -> flow.Tensor:
     length, half = x.shape[1], x.shape[3] // 2
     if positions is None:
         positions = arange(length, x).reshape(1, length)

@@ -8,6 +8,7 @@ import numpy as np
 
 from libai import kernels, parallel
 from libai.errors import ConfigError, DataError
+from libai.kernels.basic import in_half_precision, summable_across_ranks
 from libai.layers.adopt import runs_as
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.micro_batch import within_range
@@ -55,17 +56,11 @@ class Embedding(nn.Module):
             raise DataError(f"An embedding takes integer ids, not {input_ids.dtype}.")
         ids = within_range(sharding.to_stage(input_ids, self.layer_idx), self.num_embeddings, self.id_name)
         weight = sharding.gather_weight(self.weight, self._tensor_sbp)
-        if self.amp_enabled and weight.is_cuda:
-            weight = private.amp_white_identity(weight)
+        if self.amp_enabled:
+            weight = in_half_precision(weight)
         rows = private.gather(weight, ids, axis=0)
         if self._tensor_sbp != sharding.WHOLE:
-            # OneFlow cannot add up half-precision tensors across CPU ranks.
-            wide = (
-                flow.float32
-                if rows.dtype in (flow.bfloat16, flow.float16) and not rows.is_cuda
-                else rows.dtype
-            )
-            rows = sharding.leave_tensor_parallel(rows.to(wide)).to(rows.dtype)
+            rows = sharding.leave_tensor_parallel(summable_across_ranks(rows)).to(rows.dtype)
         if self.padding_idx is not None and rows.requires_grad:
             padding = (ids == self.padding_idx).unsqueeze(-1).to(rows.dtype)
             rows = rows * (1 - padding) + rows.detach() * padding

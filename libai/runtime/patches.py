@@ -7,6 +7,8 @@ from typing import Any
 
 import oneflow as flow
 
+from libai.runtime import cuda_ops, norms
+
 # Functions that run before every optimizer's `step`, and may refuse it by raising.
 step_guards: set[Callable[[], None]] = set()
 
@@ -14,6 +16,8 @@ step_guards: set[Callable[[], None]] = set()
 def install() -> None:
     """Called once, when `libai.runtime` has imported OneFlow."""
     _seed_cuda_only_with_a_gpu()
+    cuda_ops.install()
+    norms.install()
     _guard_optimizer_steps()
 
 

@@ -1,6 +1,6 @@
 """Every private name of OneFlow that LiBai uses, under a name of our own and with the reason for needing it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import oneflow as flow
@@ -10,6 +10,10 @@ from oneflow import nn
 identity = flow._C.identity  # a new tensor with the same values and gradient
 gather = flow._C.gather  # looks up rows, also in a table that is split among ranks
 amp_white_identity = flow._C.amp_white_identity  # asks a CUDA graph for half precision from here on
+bias_add = flow._C.bias_add  # keeps a split of any axis, where `+` may gather
+fused_bias_add_gelu = flow._C.fused_bias_add_gelu
+sparse_softmax_cross_entropy = flow._C.sparse_softmax_cross_entropy  # takes logits split on the vocabulary
+_layer_norm, _layer_norm_affine = flow._C.layer_norm, flow._C.layer_norm_affine  # before `norms` patches them
 
 # OneFlow exports the base class of its schedulers under this name only.
 LRScheduler = flow.optim.lr_scheduler._LRScheduler
@@ -23,6 +27,48 @@ def wait_for_ops() -> None:
 def cuda_memory_used() -> int:
     """Bytes in use on this rank's GPU. OneFlow keeps no peak of its own."""
     return int(flow._oneflow_internal.GetCUDAMemoryUsed() * 2**20)
+
+
+def layer_norm(
+    x: flow.Tensor, weight: flow.Tensor | None, bias: flow.Tensor | None, eps: float, first_axis: int
+) -> flow.Tensor:
+    """OneFlow's fused layer norm over the axes from `first_axis` on, steering around two of its faults."""
+    axes = dict(begin_norm_axis=first_axis, begin_params_axis=first_axis, epsilon=eps)
+    # If only one of weight and bias is frozen, the op's gradient leaves out both.
+    if weight is not None and bias is not None and weight.requires_grad == bias.requires_grad:
+        return _layer_norm_affine(x, weight, bias, **axes)
+    if x.is_lazy and x.is_global:
+        # The op's SBP rule names a weight and a bias even if it has none, which aborts a graph on several ranks.
+        shape = tuple(x.shape)[first_axis:]
+        where = dict(dtype=x.dtype, placement=x.placement, sbp=[flow.sbp.broadcast] * len(x.sbp))
+        ones, zeros = (flow._C.global_constant(shape, value, **where) for value in (1.0, 0.0))
+        y = _layer_norm_affine(x, ones, zeros, **axes)
+    else:
+        y = _layer_norm(x, **axes)
+    if weight is not None:
+        y = y * weight
+    return y if bias is None else y + bias
+
+
+def build_op(
+    name: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, float]
+) -> Any:
+    """An op by its name, with fixed attributes, as the object that the plug-in's C++ code runs."""
+    fields = {bool: "at_bool", int: "at_int64", float: "at_double"}
+    builder = flow._oneflow_internal.one.OpBuilder(name, flow._oneflow_internal.UniqueStr(name))
+    for argument in inputs:
+        builder.input(argument, 1)
+    for argument in outputs:
+        builder.output(argument, 1)
+    for attribute, value in attributes.items():
+        builder.attr(attribute, f"{fields[type(value)]}: {value}")
+    return builder.build()
+
+
+def add_in_graph(variable: flow.Tensor, value: flow.Tensor, scale: float) -> None:
+    """While a graph is traced: `variable += value * scale`. Only an optimizer's op can write to a variable there."""
+    step = flow.stateful_op("sgd_update").Input("model").Input("model_diff").Build()
+    flow._C.dispatch_sgd_update(step, (variable, value), learning_rate=-scale)
 
 
 def apply_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Any:

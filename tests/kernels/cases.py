@@ -118,6 +118,25 @@ CASES = {
         [(3, 5, 7), (5, 7)],
     ),
     "layer_norm_vector": Case(lambda x: K.layer_norm(x, None, None, 1e-5), R.layer_norm, [(9,)]),
+    "layer_norm_plain": Case(
+        lambda x: K.layer_norm(x, None, None, 1e-5),
+        R.layer_norm,
+        [(3, 5, 7)],
+        splits=dict(batch=(0, 0), sequence=(1, 1)),
+    ),
+    "layer_norm_frozen_bias": Case(
+        lambda x, w, b: K.layer_norm(x, w, b.to(x.dtype), 1e-5),
+        R.layer_norm,
+        [(3, 5, 7), (7,)],
+        [np.arange(7)],
+        dict(batch=(0, None, None, 0)),
+    ),
+    "functional_layer_norm_unbiased": Case(
+        lambda x, w: nn.functional.layer_norm(x, (8,), w),
+        R.layer_norm,
+        [(3, 5, 8), (8,)],
+        splits=dict(batch=(0, None, 0), model=(2, 0, 2)),
+    ),
     "rms_norm": Case(
         lambda x, w: K.rms_norm(x, w, 1e-5),
         R.rms_norm,

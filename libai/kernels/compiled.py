@@ -1,0 +1,163 @@
+"""Kernels for the table that call the C++ plug-in's own ops, and tie each op to its gradient op.
+
+Their arguments have been checked by the function of the same name in `libai.kernels`. The ops are defined in
+`libai/native/csrc/*_ops.h`.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from libai.kernels.ops import count_head_shards, repeat_heads, split_like
+from libai.runtime import flow, plugin, private
+
+Tensors = tuple[flow.Tensor, ...]
+
+
+class Op:
+    """An op of the plug-in, with its attributes fixed. `inputs` and `outputs` are names separated by spaces."""
+
+    def __init__(self, name: str, inputs: str, outputs: str, **attributes: float) -> None:
+        assert plugin is not None
+        self._plugin, self._output_count = plugin, len(outputs.split())
+        self._built = private.build_op(name, inputs.split(), outputs.split(), attributes)
+
+    def __call__(self, *inputs: flow.Tensor) -> Tensors:
+        return self._plugin.libai_run(self._built, _checked(inputs), self._output_count)
+
+    def as_gradient(
+        self, output: flow.Tensor, inputs: Tensors, kept: Tensors, passed: int = 0
+    ) -> flow.Tensor:
+        """Returns `output`, whose backward pass is now `gradients of inputs = self(output's gradient, *kept)`.
+
+        The first `passed` inputs are left out of that call: they get the output's gradient unchanged.
+        """
+        tensors = _checked((output,)), _checked(inputs), _checked(kept)
+        return self._plugin.libai_set_gradient(self._built, *tensors, passed)[0]
+
+
+op = functools.lru_cache(maxsize=4096)(Op)
+
+
+def _checked(tensors: Tensors) -> Tensors:
+    for tensor in tensors:
+        if not isinstance(tensor, flow.Tensor):  # the C++ code would read any object as a tensor, and crash
+            raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    return tensors
+
+
+class Mask(NamedTuple):
+    """A dropout mask as the ops take it: the number of the first sample as an input, the rest as attributes."""
+
+    first_sample: flow.Tensor
+    settings: Mapping[str, float]
+
+
+def rms_norm(x: flow.Tensor, weight: flow.Tensor, eps: float) -> flow.Tensor:
+    y, inverse = op("libai_rms_norm", "x weight", "y inverse", epsilon=float(eps))(x, weight)
+    backward = op("libai_rms_norm_grad", "dy x weight inverse", "dx dweight")
+    return backward.as_gradient(y, (x, weight), kept=(x, weight, inverse))
+
+
+def swiglu(gate: flow.Tensor, up: flow.Tensor) -> flow.Tensor:
+    (y,) = op("libai_swiglu", "gate up", "y")(gate, up)
+    return op("libai_swiglu_grad", "dy gate up", "dgate dup").as_gradient(y, (gate, up), kept=(gate, up))
+
+
+def rotary(x: flow.Tensor, positions: flow.Tensor | None, base: float) -> flow.Tensor:
+    names, kept = ("x", ()) if positions is None else ("x positions", (positions,))
+    turn, turn_back = (op("libai_rotary", names, "y", base=float(base), direction=way) for way in (1.0, -1.0))
+    return turn_back.as_gradient(turn(x, *kept)[0], (x,), kept)
+
+
+def sum_of_squares(x: flow.Tensor) -> flow.Tensor:
+    return op("square_sum", "x", "y")(x)[0]
+
+
+def store(buffer: flow.Tensor, value: flow.Tensor, scale: float) -> None:
+    op("libai_store", "buffer value", "", scale=scale)(buffer, value)
+
+
+def dropout(x: flow.Tensor, mask: Mask) -> flow.Tensor:
+    run = op("libai_dropout", "x first_sample", "y", **mask.settings)  # the op is its own gradient
+    return run.as_gradient(run(x, mask.first_sample)[0], (x,), kept=(mask.first_sample,))
+
+
+def bias_dropout_add(
+    x: flow.Tensor, bias: flow.Tensor | None, residual: flow.Tensor, mask: Mask | None
+) -> flow.Tensor:
+    biases = () if bias is None else (bias,)
+    names, gradients, kept = " bias" * len(biases), " dbias" * len(biases), biases
+    settings: Mapping[str, float] = {}
+    if mask is not None:
+        names, gradients, kept = names + " first_sample", "dx" + gradients, (*biases, mask.first_sample)
+        settings = mask.settings
+    (y,) = op("libai_dropout", "x residual" + names, "y", **settings)(x, residual, *kept)
+    backward = op("libai_dropout_grad", "x" + names, gradients, **settings)
+    # The residual always gets the output's gradient unchanged. So does x, if nothing is dropped.
+    return backward.as_gradient(y, (residual, x, *biases), kept, passed=2 if mask is None else 1)
+
+
+def attention(
+    inputs: Tensors,
+    bias: flow.Tensor | None,
+    mask: flow.Tensor | None,
+    causal: bool,
+    scale: float,
+    dropped: Mask | None,
+) -> flow.Tensor:
+    """`inputs` are query, key and value, or one tensor that holds all three."""
+    query, groups = inputs[0], inputs[-1].shape[2]
+    # With grouped keys, OneFlow must not choose a split that parts query heads from their group's keys.
+    split_heads = groups == query.shape[2]
+    if not split_heads and (shards := count_head_shards(query)) > 1:
+        split_heads = True
+        if groups % shards:
+            inputs = (query, *(repeat_heads(x, query) for x in inputs[1:]))
+    names = "query" if len(inputs) == 1 else "query key value"
+    settings: dict[str, float] = dict(causal=causal, scale=scale, split_heads=split_heads)
+    if bias is not None:
+        names, inputs = names + " bias", (*inputs, bias)
+    gradients = " ".join(f"d{name}" for name in names.split())
+    arguments = inputs
+    if mask is not None:
+        names += " mask"
+        arguments += (mask,)
+    if dropped is not None:
+        names += " first_sample"
+        arguments += (dropped.first_sample,)
+        settings.update(dropped.settings)
+    (out,) = op("libai_attention", names, "out", **settings)(*arguments)
+    backward = op("libai_attention_grad", "dout " + names, gradients, **settings)
+    return backward.as_gradient(out, inputs, kept=arguments)
+
+
+def cross_entropy(logits: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
+    # Each shard of the vocabulary summarises its logits in a slot of its own, so ranks exchange only three
+    # numbers for each token and shard.
+    slots = int(logits.placement.ranks.size) if logits.is_global else 1
+    (summaries,) = op("libai_summarise_logits", "logits labels", "summaries", slots=slots)(logits, labels)
+    if slots > 1 and flow.sbp.partial_sum in summaries.sbp:
+        summaries = split_like(summaries, summaries, range(labels.ndim))
+    finish = op("libai_cross_entropy", "summaries labels", "loss normalisers", classes=logits.shape[-1])
+    loss, normalisers = finish(summaries, labels)
+    backward = op("libai_cross_entropy_grad", "dloss logits labels normalisers", "dlogits")
+    return backward.as_gradient(loss, (logits,), kept=(logits, labels, normalisers))
+
+
+def head_cross_entropy(
+    x: flow.Tensor, weight: flow.Tensor, bias: flow.Tensor | None, labels: flow.Tensor
+) -> flow.Tensor:
+    """The forward op also computes the gradients of the sum of the losses, while it has each chunk of logits.
+
+    The backward op then only scales those gradients, unless the scored tokens turn out to weigh differently.
+    """
+    inputs = (x, weight) if bias is None else (x, weight, bias)
+    names = ["x", "weight", "bias"][: len(inputs)]
+    arguments = " ".join([*names, "labels"])
+    if not (flow.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+        return op("libai_head_loss", arguments, "loss")(*inputs, labels)[0]
+    gradients, of_sum = (" ".join(prefix + name for name in names) for prefix in ("d", "unit_d"))
+    loss, *kept = op("libai_head_loss", arguments, f"loss {gradients}")(*inputs, labels)
+    backward = op("libai_head_loss_grad", f"dloss {arguments} {of_sum}", gradients)
+    return backward.as_gradient(loss, inputs, kept=(*inputs, labels, *kept))

@@ -1,0 +1,65 @@
+"""The one table that picks a kernel by op, device and type.
+
+A function of `libai.kernels` checks its arguments and then asks `choose` for a kernel. If the table has none,
+the function computes the result from ordinary OneFlow ops, which work on every device and type. To speed up
+an op on some device or type, write a function with the same arguments as the op's other kernels and add a row.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from libai.kernels import compiled, stock
+from libai.runtime import flow, plugin
+
+Kernel = Callable[..., Any]
+
+
+class Row(NamedTuple):
+    op: str
+    device: str  # "cpu" or "cuda"
+    dtypes: tuple[Any, ...]
+    kernel: Kernel
+    needs_plugin: bool = False
+
+
+_FLOAT32 = (flow.float32,)
+_HALVES = (flow.float16, flow.bfloat16)
+_FLOATS = (*_HALVES, flow.float32, flow.float64)
+
+# Where two rows fit, the earlier one wins.
+ROWS = (
+    Row("attention", "cpu", _FLOAT32, compiled.attention, needs_plugin=True),
+    Row("bias_dropout_add", "cpu", _FLOAT32, compiled.bias_dropout_add, needs_plugin=True),
+    Row("bias_gelu", "cpu", _FLOAT32, stock.bias_gelu, needs_plugin=True),
+    Row("bias_gelu", "cuda", _FLOATS, stock.bias_gelu),
+    Row("cross_entropy", "cpu", _FLOAT32, compiled.cross_entropy, needs_plugin=True),
+    Row("dropout", "cpu", _FLOAT32, compiled.dropout, needs_plugin=True),
+    Row("head_cross_entropy", "cpu", _FLOAT32, compiled.head_cross_entropy, needs_plugin=True),
+    Row("in_half_precision", "cuda", _FLOATS, stock.in_half_precision),
+    Row("layer_norm", "cpu", _FLOAT32, stock.layer_norm, needs_plugin=True),
+    Row("layer_norm", "cuda", _FLOATS, stock.layer_norm),
+    Row("rms_norm", "cpu", _FLOAT32, compiled.rms_norm, needs_plugin=True),
+    Row("rotary", "cpu", _FLOAT32, compiled.rotary, needs_plugin=True),
+    Row("store", "cpu", _FLOAT32, compiled.store, needs_plugin=True),
+    Row("sum_of_squares", "cpu", _FLOAT32, compiled.sum_of_squares, needs_plugin=True),
+    Row("summable_across_ranks", "cpu", _HALVES, stock.in_float32),
+    Row("swiglu", "cpu", _FLOAT32, compiled.swiglu, needs_plugin=True),
+)
+
+# The key has `is_cuda` and not the device's name, which costs several times as much to read from a tensor.
+_KERNELS = {
+    (row.op, row.device == "cuda", dtype): row.kernel
+    for row in reversed(ROWS)
+    if plugin is not None or not row.needs_plugin
+    for dtype in row.dtypes
+}
+
+
+def choose(op: str, x: flow.Tensor, *others: flow.Tensor | None) -> Kernel | None:
+    """The kernel for `op` on the device and type of `x`, provided that it takes the types of `others` too."""
+    on_cuda = x.is_cuda
+    kernel = _KERNELS.get((op, on_cuda, x.dtype))
+    for other in others:
+        if other is not None and _KERNELS.get((op, on_cuda, other.dtype)) is not kernel:
+            return None
+    return kernel
