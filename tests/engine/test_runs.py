@@ -171,3 +171,5 @@ def test_the_fallback_kernels_train_the_same_run(tmp_path):
         "stock ops" in log and "plug-in" in train(tmp_path / "fast", *options, EAGER, config=GPT_SGD).stdout
     )
     np.testing.assert_allclose(column(tmp_path / "stock"), column(tmp_path / "fast"), atol=1e-5)
+    # The compiled kernels count their own work, which shows that they ran in one run and not in the other.
+    assert column(tmp_path / "fast", "gflops") and not column(tmp_path / "stock", "gflops")
