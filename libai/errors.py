@@ -29,6 +29,10 @@ class HubUnreachableError(HubError):
     """The hub does not answer, and the cache lacks the file."""
 
 
+class WeightsMisfitError(HubError, RuntimeError):
+    """Published weights that do not fit the model. The original LiBai's loaders raise RuntimeError for them."""
+
+
 class TrainingError(LibaiError, RuntimeError):
     """A run that must not go on, such as one whose loss is no longer finite."""
 

@@ -26,7 +26,7 @@ ORDER = [
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 # The original's import paths, which only re-export.
 OLD_PATHS = {"libai.utils.checkpoint", "libai.utils.distributed", "libai.evaluation.evaluator"}
-OLD_PATHS |= {f"libai.models.utils.model_loader.{name}" for name in ("__init__", "base_loader")}
+OLD_PATHS |= {f"libai.models.utils.model_loader.{file.stem}" for file in PACKAGE.glob("**/model_loader/*.py")}
 
 
 def imports(path):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from libai.checkpoint import manifest as manifests
 from libai.checkpoint.manifest import DATA_FILE, MANIFEST, Manifest
+from libai.checkpoint.original import PICKLE
 from libai.checkpoint.outcome import DamagedCheckpointError
 from libai.checkpoint.store import PARTIAL, Store
 from libai.errors import CheckpointError
@@ -49,6 +50,11 @@ class Catalog:
         self._cut_off = {name for name in self._folders() if self._examine(name)}
         if (last := self.last()) is not None and last not in self.records:
             damage = f"{self.store.show(LAST)} names {last!r:.80}, which is missing or has no {MANIFEST}."
+            if PICKLE in self.store.list(f"{last}/model"):
+                raise CheckpointError(
+                    f"{self.store.show()} holds a run of the original LiBai, which cannot be resumed. To start "
+                    f"from its weights, set train.load_weight={self.store.show(last)} and use another folder."
+                )
             self.records[last] = Record(damage=damage)
             self._cut_off.discard(last)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from libai.checkpoint import manifest as manifests
+from libai.checkpoint import original
 from libai.checkpoint.catalog import LAST
 from libai.checkpoint.manifest import DATA_FILE, MANIFEST, Manifest
 from libai.checkpoint.memory import local_shards
@@ -17,18 +18,19 @@ from libai.errors import CheckpointError
 logger = logging.getLogger(__name__)
 
 
-def _read_manifest(store: Store) -> Manifest:
+def read_manifest(store: Store) -> Manifest:
+    """What the checkpoint in `store` holds, be it one of ours or one of the original LiBai's."""
     if (manifest := manifests.read(store)) is not None:
         check_sizes(store, manifest)
         return manifest
+    if (folder := original.weights_folder(store)) is not None:
+        return original.describe(store, folder)
     listing = store.list()
     if any(map(DATA_FILE.fullmatch, listing)):
         raise DamagedCheckpointError(f"{store.show()} has no {MANIFEST}: its save was cut off.")
     if LAST in listing:
         example = (store.read(LAST, 256) or b"").decode(errors="replace").strip()
         reason = f"it is a run's folder. Name a checkpoint in it, such as {store.show(example)}"
-    elif "pickled_data" in listing or "pickled_data" in store.list("model"):
-        reason = "it was written by `flow.save`, whose pickles LiBai does not load"
     else:
         reason = f"it has no {MANIFEST}" if listing else "there is no such folder, or it is empty"
     raise CheckpointError(f"{store.show()} is not a checkpoint: {reason}.")
@@ -58,7 +60,7 @@ def load(
     """Restore the model and the objects in `names` (None for all), and return the extras. Collective."""
 
     def prepare() -> tuple[Restoration, Reader, dict]:
-        manifest = _read_manifest(store)
+        manifest = read_manifest(store)
         restoration = Restoration(manifest, store.show(), objects, allow_missing)
         for name in _chosen(manifest, store.show(), objects, names):
             restoration.add(name)

@@ -44,7 +44,7 @@ class Chunk:
     box: boxes.Box
     file: str
     offset: int
-    xxh3: str
+    xxh3: str | None  # None only in the original LiBai's checkpoints, which have no checksums
 
 
 @dataclass

@@ -49,7 +49,8 @@ class Reader:
 
     def verify(self) -> None:
         """Check the checksums and change nothing. Replicas leave their chunks to the first of them."""
-        in_parallel(self._fetch, [read for read in self._reads if read.shard.first_replica], self._threads)
+        reads = [read for read in self._reads if read.shard.first_replica and read.chunk.xxh3 is not None]
+        in_parallel(self._fetch, reads, self._threads)
 
     def fill(self) -> None:
         in_parallel(self._fill, self._reads, self._threads)
@@ -67,9 +68,7 @@ class Reader:
 
     def _fetch(self, read: _Read, into: np.ndarray | None = None) -> None:
         chunk, buffer = read.chunk, None if into is None else as_bytes(into).data
-        if (
-            self._store.checksum(chunk.file, chunk.offset, read.entry.bytes_in(chunk.box), buffer)
-            != chunk.xxh3
-        ):
+        checksum = self._store.checksum(chunk.file, chunk.offset, read.entry.bytes_in(chunk.box), buffer)
+        if chunk.xxh3 not in (None, checksum):
             where = self._store.show(chunk.file)
             raise DamagedCheckpointError(f"{where} fails its checksum in {read.shard.key}.")

@@ -16,7 +16,7 @@ from libai.utils.json_files import read_object
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+TORCH_WEIGHTS = "pytorch_model.bin"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PATIENCE = 20  # seconds for the hub's first answer
 
@@ -71,21 +71,17 @@ class ModelFiles:
         return read_object(self.get(filename), HubError)
 
     def weights(self) -> list[Path]:
-        """The safetensors files: one, or all that the index names."""
-        if single := self.find(WEIGHTS):
-            return [single]
-        if index := self.find(WEIGHTS_INDEX):
-            table = read_object(index, HubError).get("weight_map")
-            names = list(table.values()) if isinstance(table, dict) else []
-            if not names or not all(isinstance(n, str) and re.fullmatch(r"[^/\\\0]+", n) for n in names):
-                raise HubError(f"The weight_map of {index} must name files that lie beside it.")
-            return [self.get(name) for name in sorted(set(names))]
-        if pickled := next((n for n in _PICKLES if os.path.isfile(self.folder / n) or self._on_hub(n)), None):
-            raise HubError(
-                f"{self.name} has its weights only in {pickled}. LiBai does not load pickles, which can run "
-                "code. If you trust it, convert it with transformers: from_pretrained, then save_pretrained."
-            )
-        raise self.lacks(f"{WEIGHTS} or {WEIGHTS_INDEX}")
+        """The files with the weights: one, or all that an index names. Safetensors come before PyTorch's format."""
+        for whole, index_name in (WEIGHTS, WEIGHTS_INDEX), (TORCH_WEIGHTS, f"{TORCH_WEIGHTS}.index.json"):
+            if single := self.find(whole):
+                return [single]
+            if index := self.find(index_name):
+                table = read_object(index, HubError).get("weight_map")
+                names = list(table.values()) if isinstance(table, dict) else []
+                if not names or not all(isinstance(n, str) and re.fullmatch(r"[^/\\\0]+", n) for n in names):
+                    raise HubError(f"The weight_map of {index} must name files that lie beside it.")
+                return [self.get(name) for name in sorted(set(names))]
+        raise self.lacks(f"{WEIGHTS}, {WEIGHTS_INDEX} or {TORCH_WEIGHTS}")
 
     def _on_hub(self, filename: str) -> bool:
         if self.commit is None or self._why_offline:

@@ -10,7 +10,7 @@ import numpy as np
 from libai.checkpoint import boxes
 from libai.checkpoint.memory import FLOATS, Shard, local_shards
 from libai.checkpoint.weights import listed
-from libai.errors import HubError
+from libai.errors import WeightsMisfitError
 from libai.hub.mapping import Link
 from libai.hub.recipe import Recipe
 from libai.hub.tensors import StoredTensor, look_alike
@@ -67,7 +67,7 @@ def match(recipe: Recipe, state: Mapping[str, Any]) -> Match:
         else:
             found.unused.append(tensor.name)
     if faults:
-        raise HubError(
+        raise WeightsMisfitError(
             f"The weights of {recipe.files.name} do not fit {recipe.model_class.__name__}:{listed(faults)}\n"
             "Check the overrides, and that config.json and the weights belong together."
         )

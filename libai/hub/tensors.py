@@ -1,9 +1,10 @@
-"""Safetensors files in transformers' layout: reading slices, and writing in parts of bounded size."""
+"""Files of weights in transformers' layout: reading slices, and writing safetensors in parts of bounded size."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -12,6 +13,7 @@ import safetensors.numpy
 from libai.checkpoint.manifest import DTYPES
 from libai.errors import HubError
 from libai.hub.files import WEIGHTS, WEIGHTS_INDEX
+from libai.hub.torch_files import locate_tensors
 
 PART_BYTES = 2 << 30
 
@@ -30,6 +32,20 @@ class StoredTensor:
         return part.T if transposed else part
 
 
+@dataclass(frozen=True)
+class TorchTensor(StoredTensor):
+    """A tensor in a file of `torch.save`. `offset` and `strides` count bytes."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+    def read(self, box: tuple[slice, ...], transposed: bool = False) -> np.ndarray:
+        whole: Any = np.ndarray(
+            self.shape, DTYPES[self.dtype], np.memmap(self.path, mode="r"), self.offset, self.strides
+        )
+        return np.array((whole.T if transposed else whole)[box], order="C")
+
+
 def look_alike(first: StoredTensor, second: StoredTensor) -> bool:
     """Whether two tensors agree in a few dozen rows, as a copy does and a separately trained one does not."""
     if (
@@ -43,21 +59,32 @@ def look_alike(first: StoredTensor, second: StoredTensor) -> bool:
 
 
 def list_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """The tensors of some files by name. A file that does not end in .safetensors is one of `torch.save`."""
     found: dict[str, StoredTensor] = {}
     for path in paths:
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                slices = {name: file.get_slice(name) for name in file.offset_keys()}
-        except (OSError, safetensors.SafetensorError) as error:
-            raise HubError(
-                f"{path} is not a whole safetensors file ({error}). Download it again; after `git clone`, "
-                "run `git lfs pull`."
-            ) from None
-        for name, entry in slices.items():
-            if name in found:
-                raise HubError(f"{name} is in both {found[name].path} and {path}.")
-            found[name] = StoredTensor(name, entry.get_dtype(), tuple(entry.get_shape()), path)
+        for tensor in _in_safetensors(path) if path.suffix == ".safetensors" else _in_torch_file(path):
+            if tensor.name in found:
+                raise HubError(f"{tensor.name} is in both {found[tensor.name].path} and {path}.")
+            found[tensor.name] = tensor
     return found
+
+
+def _in_safetensors(path: Path) -> Iterator[StoredTensor]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise HubError(
+            f"{path} is not a whole safetensors file ({error}). Download it again; after `git clone`, "
+            "run `git lfs pull`."
+        ) from None
+    for name, entry in slices.items():
+        yield StoredTensor(name, entry.get_dtype(), tuple(entry.get_shape()), path)
+
+
+def _in_torch_file(path: Path) -> Iterator[StoredTensor]:
+    for name, place in locate_tensors(path).items():
+        yield TorchTensor(name, place.dtype, place.shape, path, place.offset, place.strides)
 
 
 def write_tensors(

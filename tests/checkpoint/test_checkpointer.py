@@ -312,11 +312,7 @@ def test_with_nothing_to_resume_it_says_so_and_loads_the_named_weights(tmp_path,
 
 def test_paths_that_are_no_checkpoint_say_what_they_are(tmp_path):
     save_three(tmp_path / "run")
-    (tmp_path / "old").mkdir()
-    flow.save(network(0).state_dict(), str(tmp_path / "old/model"))
-    for name, message in dict(
-        run="such as .*model_0000002", old="flow.save", nowhere="no such folder"
-    ).items():
+    for name, message in dict(run="such as .*model_0000002", nowhere="no such folder").items():
         with pytest.raises(CheckpointError, match=message):
             Checkpointer(network(0)).load(tmp_path / name)
 

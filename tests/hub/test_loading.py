@@ -227,7 +227,7 @@ def test_folders_without_usable_weights(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-1])
     refused("is not a whole safetensors file")
     weights.rename(tmp_path / "pytorch_model.bin")
-    refused("only in pytorch_model.bin. LiBai does not load pickles")
+    refused("pytorch_model.bin is not a whole pickle")
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
     refused("must name files that lie beside it")
 
@@ -295,9 +295,3 @@ def test_a_loader_gives_a_base_model_with_its_keywords():
     np.testing.assert_array_equal(
         weight(model, "pooler.dense.weight"), tensors(TINY / "bert")["bert.pooler.dense.weight"]
     )
-
-
-@pytest.mark.parametrize("name", ["ModelLoaderLiBai", "BertLoaderLiBai", "SwinV2LoaderHuggerFace"])
-def test_loaders_that_are_not_available(name):
-    with pytest.raises(ConfigError, match=f"{name} is not available yet"):
-        getattr(utils, name)(None, None, "")
