@@ -15,12 +15,14 @@ from libai.data import DistTensorData, Instance
 from libai.data.seeding import seed_generators
 from libai.engine import hooks, loaders
 from libai.engine.dry_run import try_one_update
-from libai.engine.hook_base import HookBase
+from libai.engine.hooks.base import HookBase
+from libai.engine.hooks.evaluating import TextSample
+from libai.engine.hooks.measuring import OpProfile, PipelineTrace, ResourceMeter
+from libai.engine.hooks.saving import SaveOnTerminate
 from libai.engine.length import resolve_length, schedule_config
-from libai.engine.measuring import OpProfile, PipelineTrace, ResourceMeter
 from libai.engine.model_checks import check_model, check_training_memory
-from libai.engine.plan import RunPlan, apply_plan, resolve_plan
-from libai.engine.run_hooks import SaveOnTerminate, TextSample
+from libai.engine.plan import RunPlan
+from libai.engine.planning import apply_plan, plan_for
 from libai.engine.startup import default_setup, is_dry_run, record_data
 from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase
 from libai.errors import DataError
@@ -66,7 +68,7 @@ class DefaultTrainer(TrainerBase):
 
     def __init__(self, cfg: Any) -> None:
         super().__init__()
-        self.cfg, plan = with_defaults(cfg), resolve_plan(cfg)
+        self.cfg, plan = with_defaults(cfg), plan_for(cfg)
         apply_plan(plan, cfg)
         self.global_batch_size = plan.global_batch_size
 

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from libai.engine.measuring import peak_memory_by_rank
+from libai.engine.hooks.measuring import peak_memory_by_rank
 from libai.parallel import shards
 from libai.runtime import flow
 from libai.utils.events import EventStorage

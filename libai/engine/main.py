@@ -11,7 +11,7 @@ from libai import parallel
 from libai.config import LazyConfig, default_argument_parser
 from libai.data.seeding import seed_generators
 from libai.engine.default import DefaultTrainer, build_checkpointer, seeded_model
-from libai.engine.plan import resolve_plan
+from libai.engine.planning import plan_for
 from libai.engine.startup import default_setup
 from libai.errors import ConfigError
 from libai.evaluation import flatten_results_dict
@@ -48,7 +48,7 @@ def evaluate(cfg: Any, resume: bool, trainer_class: type[DefaultTrainer]) -> Non
             "--eval-only has no weights to score. Set train.load_weight to a checkpoint, or pass --resume in a "
             "folder that has one. To score the model as it is built, set train.evaluation.allow_initial_weights=True."
         )
-    if resolve_plan(cfg).use_graph:
+    if plan_for(cfg).use_graph:
         model = trainer_class.build_graph(cfg, model, is_train=False)
     results = flatten_results_dict(trainer_class.test(cfg, test_loaders, model))
     if parallel.is_main_process():

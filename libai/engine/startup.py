@@ -14,7 +14,8 @@ from libai.config.check import check_config, with_defaults
 from libai.config.compare import differing
 from libai.data import fingerprint
 from libai.engine import run_folder
-from libai.engine.plan import RunPlan, apply_plan, resolve_plan
+from libai.engine.plan import RunPlan
+from libai.engine.planning import apply_plan, plan_for
 from libai.engine.saved_config import as_saved, refuse_differing_configs, save_config
 from libai.errors import ConfigError
 from libai.runtime import flow, kernel_status
@@ -56,7 +57,7 @@ def default_setup(cfg: Any, args: Any = None) -> None:
         cfg.train.update(train_epoch=0, train_samples=None, train_iter=20, log_period=1)
         cfg.train.evaluation.update(eval_period=10, eval_after_n_epoch=None)
     refuse_differing_configs(values := as_saved(cfg))
-    plan = resolve_plan(cfg)
+    plan = plan_for(cfg)
 
     folder, source = Path(cfg.train.output_dir), Path(getattr(args, "config_file", None) or "")
     if _start.resume or source.suffix.lower() in (".yaml", ".yml"):

@@ -10,7 +10,7 @@ from typing import Any
 from libai import parallel
 from libai.data import seek
 from libai.data.seeding import seed_generators
-from libai.engine.hook_base import HookBase
+from libai.engine.hooks.base import HookBase
 from libai.errors import ConfigError, DataError, TrainingError
 from libai.kernels.precision import mixed_precision
 from libai.layers.micro_batch import count_rows

@@ -13,6 +13,7 @@ from libai.hub.architectures import ARCHITECTURES
 from libai.hub.files import CONFIG, ModelFiles
 from libai.hub.mapping import FIXED, Architecture, Head, Settings
 from libai.hub.tensors import StoredTensor, list_tensors
+from libai.parallel.mesh import count_layers
 
 # Bookkeeping, and what only transformers' generation, pipelines or training read.
 _HARMLESS = (
@@ -46,7 +47,7 @@ class Recipe:
 
     @property
     def num_layers(self) -> int:
-        return _count_layers(self.settings)
+        return count_layers(self.settings) or 0
 
     @property
     def stored_labels(self) -> int | None:
@@ -76,7 +77,9 @@ def read_recipe(
     if not declared and model_class is None:
         head = next((each for each in architecture.heads if _stored_labels(each, [], stored)), head)
     published = {**architecture.read_config(common, where, stored), **head.settings}
-    if (layers := _count_layers(published)) > len(stored):  # building them to find that out could take days
+    if (layers := count_layers(published) or 0) > len(
+        stored
+    ):  # building them to find that out could take days
         raise HubError(
             f"{where} describes {layers} layers, and the weights have only {len(stored)} tensors. "
             "Check that they belong together."
@@ -98,10 +101,6 @@ def read_recipe(
     settings = {**defaults, **published, **overrides}
     warnings = _warnings(config, architecture, published, overrides, where)
     return Recipe(files, config, architecture, head, model_class, stored, published, settings, warnings)
-
-
-def _count_layers(settings: Settings) -> int:
-    return sum(settings.get(key) or 0 for key in ("hidden_layers", "decoder_layers", "depth"))
 
 
 def _architecture(config: Mapping[str, Any], where: str) -> Architecture:

@@ -3,8 +3,9 @@
 The functions below load OneFlow on first use. `libai.parallel.mesh` is plain arithmetic and never does.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from libai.utils.lazy_names import lazy_names
 
 if TYPE_CHECKING:
     from libai.parallel.gathering import *  # noqa: F403
@@ -15,15 +16,10 @@ _NAMES_BY_MODULE = {
     "gathering": "convert_to_distributed_default_setting tensor_to_rank0 ttol tton",
     "layout": "get_data_parallel_rank get_data_parallel_size get_layer_placement get_mesh "
     "get_pipeline_parallel_size get_stage_placement get_tensor_parallel_size has_cuda same_sbp sbp "
-    "sbp_by_axis sbp_like set_device_type set_mesh setup_dist_util zero_sbp",
+    "sbp_by_axis sbp_like set_device_type set_mesh setup_dist_util using_mesh zero_sbp",
     "ranks": "all_gather_array all_gather_py_object broadcast_py_object get_local_rank get_num_nodes get_rank "
     "get_world_size is_last_process is_main_process on_each_rank on_main ranks_on_this_host synchronize",
 }
-_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = found = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return found
+__getattr__ = lazy_names(
+    __name__, {f"{__name__}.{module}": names for module, names in _NAMES_BY_MODULE.items()}
+)

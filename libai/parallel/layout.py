@@ -6,7 +6,8 @@ OneFlow lists the entries by position and has none for an axis of size 1, so the
 reads signatures by the axes' names, through `sbp` and `sbp_by_axis`.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +35,17 @@ def set_mesh(mesh: Mesh | None) -> None:
     if mesh != _mesh:
         _mesh = mesh
         _placements.clear()
+
+
+@contextlib.contextmanager
+def using_mesh(mesh: Mesh) -> Iterator[None]:
+    """Put `mesh` in force for one `with` block."""
+    before = _mesh
+    set_mesh(mesh)
+    try:
+        yield
+    finally:
+        set_mesh(before)
 
 
 def get_mesh() -> Mesh:

@@ -192,6 +192,18 @@ def parallel_sizes(settings: LayoutSettings, world_size: int) -> tuple[int, int,
     )
 
 
+def count_layers(settings: Mapping[str, Any]) -> int | None:
+    """The layers that a pipeline shares out, from a model's arguments. None if their names do not tell."""
+    layers = next((settings[key] for key in ("hidden_layers", "depth", "depths") if settings.get(key)), None)
+    if isinstance(layers, int):
+        decoder = settings.get("decoder_layers", 0)  # it follows the encoder, and None means as many layers
+        return layers + (layers if decoder is None else decoder)
+    if isinstance(layers, Sequence) and not isinstance(layers, str):
+        return sum(layers)  # the blocks at each resolution of a vision model
+    listed = settings.get("layers")
+    return len(listed) if layers is None and isinstance(listed, Sequence) else layers
+
+
 def even_stages(layers: int, stages: int, lighten_last: bool) -> tuple[int, ...]:
     """Leftover layers go to later stages. A deep pipeline spares its last stage, which also has the head."""
     counted = layers

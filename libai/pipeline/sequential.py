@@ -14,7 +14,7 @@ from libai.layers.initializers import layout_independent_init
 from libai.models.contract import mean_over_ranks
 from libai.optim.update import apply_gradients
 from libai.parallel import shards
-from libai.parallel.mesh import assign_layers, divisors, positive_int
+from libai.parallel.mesh import Mesh, assign_layers, divisors, positive_int
 from libai.pipeline.runner import Runner
 from libai.pipeline.schedules import build_schedule, stage_owners
 from libai.runtime import flow, nn
@@ -44,6 +44,21 @@ class _Call(nn.Module):
         return self.function(*inputs)
 
 
+def _on_its_stage(layer: Any, index: int) -> nn.Module:
+    """Layers are built and placed one by one, so that a rank never holds more than one of another stage."""
+    if isinstance(layer, LayerDesc):
+        with layout_independent_init():
+            layer = layer.build_layer(index)
+    layer = adopt(layer if isinstance(layer, nn.Module) else _Call(layer), index)
+    if any(p.placement != parallel.get_layer_placement(index) for p in layer.parameters()):
+        raise ConfigError(
+            f"Layer {index} ({type(layer).__name__}) has parameters outside its stage. Describe it by a "
+            "LayerDesc, and have it take layer_idx and pass that to the libai layers in it."
+        )
+    layer.layer_idx = index
+    return layer
+
+
 class PipelineLayer(nn.Module):
     """`layers` applied in turn and shared out among the stages; a tuple is passed on as several arguments.
 
@@ -55,7 +70,8 @@ class PipelineLayer(nn.Module):
         micro_batch_size: rows per data rank in `train_batch`; by default the most that fill the pipeline twice.
 
     As a config's `model` it follows `train.dist`, takes the fields `inputs` and `labels`, and refuses
-    arguments that say otherwise. Without a config it lays out all ranks itself.
+    arguments that say otherwise. Without a config it lays out all ranks in a `mesh` of its own, and leaves
+    the layout of the process as it was.
     """
 
     def __init__(
@@ -69,26 +85,18 @@ class PipelineLayer(nn.Module):
         micro_batch_size: int | None = None,
     ) -> None:
         super().__init__()
-        _lay_out(len(layers), num_stages, use_dualpipev, schedule)
-        self.layers = nn.ModuleList()
-        for index, layer in enumerate(layers):
-            if isinstance(layer, LayerDesc):
-                with layout_independent_init():
-                    layer = layer.build_layer(index)
-            # Placed one by one, so that a rank never holds more than one layer of another stage.
-            layer = adopt(layer if isinstance(layer, nn.Module) else _Call(layer), index)
-            if any(p.placement != parallel.get_layer_placement(index) for p in layer.parameters()):
-                raise ConfigError(
-                    f"Layer {index} ({type(layer).__name__}) has parameters outside its stage. Describe it by a "
-                    "LayerDesc, and have it take layer_idx and pass that to the libai layers in it."
-                )
-            layer.layer_idx = index
-            self.layers.append(layer)
+        self.mesh = _mesh_for(len(layers), num_stages, use_dualpipev, schedule)
+        with parallel.using_mesh(self.mesh):
+            self.layers = nn.ModuleList([_on_its_stage(layer, index) for index, layer in enumerate(layers)])
         self.loss_fn, self.micro_batch_size = loss_fn, micro_batch_size
         self._runner: Runner | None = None
         self._seed = parallel.broadcast_py_object(flow.initial_seed())
 
     def forward(self, inputs: Any, labels: flow.Tensor | None = None) -> dict[str, Any]:
+        with parallel.using_mesh(self.mesh):
+            return self._through_layers(inputs, labels)
+
+    def _through_layers(self, inputs: Any, labels: flow.Tensor | None) -> dict[str, Any]:
         x = map_tensors(
             lambda x: x if x.is_global else parallel.convert_to_distributed_default_setting(x),
             (inputs, labels),
@@ -110,6 +118,10 @@ class PipelineLayer(nn.Module):
 
         Returns the mean loss as a local tensor on every rank.
         """
+        with parallel.using_mesh(self.mesh):
+            return self._update(data, optimizer, scheduler)
+
+    def _update(self, data: Sequence[Any], optimizer: Any, scheduler: Any) -> flow.Tensor:
         if self.loss_fn is None:
             raise ConfigError("train_batch needs the PipelineLayer's loss_fn.")
         if len(data) != 2 or any(part is None for part in data):
@@ -161,7 +173,8 @@ def _placed(rows: flow.Tensor, layer_idx: int) -> flow.Tensor:
     return shards.from_local(rows[held] if held else rows, rows.shape, placement, sbp)
 
 
-def _lay_out(layers: int, num_stages: int | None, use_dualpipev: bool | None, schedule: str | None) -> None:
+def _mesh_for(layers: int, num_stages: int | None, use_dualpipev: bool | None, schedule: str | None) -> Mesh:
+    """The mesh in force if a config has set one, or else the one that the arguments ask for."""
     mesh = parallel.get_mesh()
     configured = mesh.schedule_is_configured
     name = mesh.pipeline_schedule if configured else schedule or ("dualpipev" if use_dualpipev else "1f1b")
@@ -189,13 +202,11 @@ def _lay_out(layers: int, num_stages: int | None, use_dualpipev: bool | None, sc
         raise ConfigError(
             f"The PipelineLayer has {layers} layers, but train.dist.pipeline_num_layers is {len(mesh.layer_stages)}."
         )
-    parallel.set_mesh(
-        dataclasses.replace(
-            mesh,
-            data_parallel_size=mesh.world_size // (ranks * mesh.tensor_parallel_size),
-            pipeline_parallel_size=ranks,
-            pipeline_schedule=name,
-            stage_owners=owners,
-            layer_stages=mesh.layer_stages if fits else assign_layers(layers, None, owners),
-        )
+    return dataclasses.replace(
+        mesh,
+        data_parallel_size=mesh.world_size // (ranks * mesh.tensor_parallel_size),
+        pipeline_parallel_size=ranks,
+        pipeline_schedule=name,
+        stage_owners=owners,
+        layer_stages=mesh.layer_stages if fits else assign_layers(layers, None, owners),
     )

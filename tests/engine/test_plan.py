@@ -1,11 +1,17 @@
+import subprocess
+import sys
+
 import pytest
-from omegaconf import OmegaConf
 
 from libai.config import LazyConfig, get_config
+from libai.engine import DefaultTrainer, default_setup, planning
 from libai.engine.length import resolve_length
-from libai.engine.plan import _batch_sizes, resolve_plan
+from libai.engine.plan import Cluster, _batch_sizes, plan_run
+from libai.engine.settings import RunSettings
 from libai.errors import ConfigError, ModelError
 from libai.parallel.mesh import LayoutSettings, Mesh, assign_layers, parallel_sizes
+from tests.ranks import ROOT
+from tests.runs import GPT
 
 
 def config(*options):
@@ -13,8 +19,56 @@ def config(*options):
 
 
 def sizes(micro, steps, whole, ranks, shrink=False):
-    keys = dict(train_micro_batch_size=micro, num_accumulation_steps=steps, global_batch_size=whole)
-    return _batch_sizes(OmegaConf.create(dict(keys, shrink_micro_batch=shrink)), ranks)
+    cfg = config()
+    cfg.train.update(train_micro_batch_size=micro, num_accumulation_steps=steps, global_batch_size=whole)
+    cfg.train.shrink_micro_batch = shrink
+    return _batch_sizes(RunSettings.read(cfg), ranks)
+
+
+def resolve_plan(cfg):
+    return plan_run(RunSettings.read(cfg), Cluster(cpu_amp_obstacle="no such instructions"))
+
+
+def test_a_plan_for_a_large_cluster_needs_neither_oneflow_nor_ranks():
+    code = """
+import sys
+from libai.engine.plan import Cluster, plan_run
+from libai.engine.settings import RunSettings
+from libai.parallel.mesh import LayoutSettings
+layout = LayoutSettings(tensor_parallel_size=8, pipeline_parallel_size=4, pipeline_schedule="dualpipev")
+plan = plan_run(RunSettings(layout, 2, None, 1024), Cluster(1024, 128, has_cuda=True), num_layers=64)
+assert (plan.mesh.data_parallel_size, plan.accumulation_steps, plan.use_graph) == (32, 16, False)
+assert "oneflow" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_the_plan_is_made_once_unless_the_script_edits_the_config(tmp_path, monkeypatch):
+    made = []
+    monkeypatch.setattr(planning, "plan_run", lambda *given: made.append(given) or plan_run(*given))
+    monkeypatch.setattr("libai.utils.failure.install", lambda: None)  # it would take over pytest's exceptions
+    cfg = LazyConfig.apply_overrides(LazyConfig.load(GPT), [f"train.output_dir={tmp_path}"])
+    default_setup(cfg)
+    assert DefaultTrainer(cfg).graph_train is not None and len(made) == 1
+    cfg.graph.enabled = False
+    assert DefaultTrainer(cfg).graph_train is None and len(made) == 2
+
+
+def test_a_required_graph_is_never_given_up():
+    layout = LayoutSettings(pipeline_parallel_size=2, pipeline_schedule="gpipe")
+    assert "eager, because" in plan_run(RunSettings(layout, 1, 2), Cluster(2), 4).notes[0]
+    with pytest.raises(ConfigError, match="graph.required is set, but .* the gpipe schedule"):
+        plan_run(RunSettings(layout, 1, 2, graph_required=True), Cluster(2), 4)
+
+
+def test_a_ranks_place_on_each_named_axis():
+    mesh = Mesh(3, 2, 2, stage_owners=(0, 1))
+    assert [mesh.coordinate(axis, 11) for axis in ("pipeline", "data", "tensor")] == [1, 2, 1]
+    assert (mesh.axes, mesh.first_ranks("data"), Mesh(1, 2).axes) == (
+        ("data", "tensor"),
+        [0, 2, 4],
+        ("tensor",),
+    )
 
 
 def test_the_missing_batch_size_is_derived():

@@ -108,6 +108,7 @@ dist.setup_dist_util({})
 with pytest.raises(ConfigError, match="4 stages .* only 3 layers"):
     PipelineLayer(described[:3], num_stages=2, use_dualpipev=True)
 model = PipelineLayer(described, nn.CrossEntropyLoss(), num_stages=2, use_dualpipev=True, micro_batch_size=2)
+assert (model.mesh.pipeline_parallel_size, dist.get_pipeline_parallel_size()) == (2, 1)
 optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
 x, y = RNG.normal(size=(8, 4)).astype(np.float32), RNG.integers(3, size=8)
 with pytest.raises(ConfigError, match="micro-batches"):

@@ -10,7 +10,8 @@ from safetensors.numpy import load_file
 from libai import cli
 from libai.config import LazyConfig
 from libai.engine import DefaultTrainer, loaders
-from libai.engine.plan import _count_layers
+from libai.engine.planning import layers_in
+from libai.engine.settings import RunSettings
 from libai.errors import ConfigError, DataError
 from libai.hub import load_pretrained
 from libai.tokenizer import ByteTokenizer, CharTokenizer
@@ -60,7 +61,8 @@ def test_two_overrides_switch_to_published_weights_and_a_glue_folder(tmp_path):
 def test_a_pipeline_counts_the_published_layers(tmp_path):
     cfg = LazyConfig.load(ROOT / "projects" / "my_project" / "configs" / "config.py")
     LazyConfig.apply_overrides(cfg, [published("bert", tmp_path), "model.cfg.hidden_layers=7"])
-    assert _count_layers(cfg, pipelined=True) == 2
+    cfg.train.dist.pipeline_parallel_size = 2
+    assert layers_in(cfg, RunSettings.read(cfg)) == 2
 
 
 def test_a_wrong_evaluator_is_refused_before_training(tmp_path):

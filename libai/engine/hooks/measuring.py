@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from libai import parallel
-from libai.engine.hook_base import HookBase, is_due
+from libai.engine.hooks.base import HookBase, is_due
 from libai.errors import ConfigError
 from libai.kernels import meters
 from libai.pipeline import write_chrome_trace

@@ -1,0 +1,63 @@
+"""Make the run plan for a config on the ranks of this run, and put it in force."""
+
+from omegaconf import DictConfig
+
+from libai import parallel
+from libai.config import try_get_key
+from libai.config.known_keys import target_of
+from libai.config.nodes import is_call
+from libai.engine.plan import Cluster, RunPlan, plan_run
+from libai.engine.settings import RunSettings
+from libai.hub.pretrained import load_pretrained, recipe_in
+from libai.kernels import precision
+from libai.parallel.layout import derived_keys
+from libai.parallel.mesh import count_layers
+from libai.runtime import plugin
+
+# The plan in force, and what its config said once the plan was in force.
+_in_force: tuple[RunPlan, RunSettings, int | None] | None = None
+
+
+def plan_for(cfg: DictConfig) -> RunPlan:
+    """The plan for `cfg`. It is computed once, unless a script edits the config after `default_setup`."""
+    settings = RunSettings.read(cfg)
+    layers = layers_in(cfg, settings)
+    if _in_force is not None and _in_force[1:] == (settings, layers):
+        return _in_force[0]
+    cluster = Cluster(
+        parallel.get_world_size(),
+        parallel.get_num_nodes(),
+        parallel.has_cuda(),
+        compiled_kernels=plugin is not None,
+        cpu_amp_obstacle=precision.obstacle("cpu") if settings.amp else "",
+    )
+    return plan_run(settings, cluster, layers)
+
+
+def apply_plan(plan: RunPlan, cfg: DictConfig) -> None:
+    """Lay this process out by the plan, and copy its sizes to the keys where users' scripts look for them."""
+    global _in_force
+    parallel.set_mesh(plan.mesh)
+    cfg.train.dist.update(derived_keys(plan.mesh))
+    cfg.train.train_micro_batch_size = plan.micro_batch_size
+    cfg.train.num_accumulation_steps = plan.accumulation_steps
+    cfg.train.global_batch_size = plan.global_batch_size
+    settings = RunSettings.read(cfg)
+    _in_force = plan, settings, layers_in(cfg, settings)
+
+
+def layers_in(cfg: DictConfig, settings: RunSettings) -> int | None:
+    """The model's number of layers, if a pipeline needs it and the config tells it before the model is built."""
+    layout = settings.layout
+    told = layout.pipeline_num_layers is not None or layout.custom_pipeline_stage_id is not None
+    if told or layout.pipeline_parallel_size in (None, 1):
+        return None
+    node, name = cfg.get("model"), try_get_key(cfg, "model.name_or_folder")
+    # A project may have a function of its own around load_pretrained.
+    if name and is_call(node) and target_of(node) is not load_pretrained:
+        node = dict(_target_=load_pretrained, name_or_folder=name)
+    if recipe := recipe_in(node):
+        return recipe.num_layers
+    sections = try_get_key(cfg, "model.cfg"), cfg.get("model")
+    counts = (count_layers(section) for section in sections if isinstance(section, DictConfig))
+    return next((count for count in counts if count is not None), None)
