@@ -2,6 +2,7 @@
 
 hub_transformers.py check FOLDER   the outputs of each case in FOLDER/cases.json, and of its exports
 hub_transformers.py tiny FOLDER    small random models, each with inputs and outputs in expected.safetensors
+hub_transformers.py own FOLDER     the same, of the families that tests/hub/own_architectures.py registers
 """
 
 import json
@@ -39,6 +40,11 @@ TINY = {
     ),
     "vit": ("ViTForImageClassification", dict(_BERT | _LABELS, image_size=8, patch_size=4)),
 }
+_DECODER = dict(_TEXT | _ROPE, num_key_value_heads=2, bos_token_id=1, eos_token_id=2, pad_token_id=None)
+OWN = {
+    "qwen3": ("Qwen3ForCausalLM", dict(_DECODER, head_dim=6, tie_word_embeddings=True)),
+    "olmo2": ("Olmo2ForCausalLM", _DECODER),
+}
 
 
 def scores(model, inputs):
@@ -70,8 +76,8 @@ def check(folder):
     print(f"transformers {transformers.__version__}, torch {torch.__version__}")
 
 
-def tiny(folder):
-    for name, (class_name, settings) in TINY.items():
+def tiny(folder, cases=TINY):
+    for name, (class_name, settings) in cases.items():
         torch.manual_seed(0)
         cls, random = getattr(transformers, class_name), np.random.default_rng(0)
         model = cls(cls.config_class(**settings))
@@ -98,4 +104,4 @@ def tiny(folder):
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    {"check": check, "tiny": tiny}[sys.argv[1]](Path(sys.argv[2]))
+    {"check": check, "tiny": tiny, "own": lambda folder: tiny(folder, OWN)}[sys.argv[1]](Path(sys.argv[2]))

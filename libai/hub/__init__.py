@@ -4,13 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from libai.hub.architectures import register_architecture
     from libai.hub.export import save_pretrained
+    from libai.hub.mapping import Architecture, Head, Link, Option
     from libai.hub.pretrained import load_pretrained
     from libai.hub.tokenizer import load_tokenizer
 
-__all__ = ["load_pretrained", "load_tokenizer", "save_pretrained"]
+__all__ = [
+    "Architecture",
+    "Head",
+    "Link",
+    "Option",
+    "load_pretrained",
+    "load_tokenizer",
+    "register_architecture",
+    "save_pretrained",
+]
 # Imported on first use, so that a tokenizer does not pay for OneFlow.
-_HOMES = {"load_pretrained": "pretrained", "save_pretrained": "export", "load_tokenizer": "tokenizer"}
+_HOMES = {
+    "load_pretrained": "pretrained",
+    "save_pretrained": "export",
+    "load_tokenizer": "tokenizer",
+    "register_architecture": "architectures",
+    **dict.fromkeys(("Architecture", "Head", "Link", "Option"), "mapping"),
+}
 
 
 def __getattr__(name: str) -> Any:

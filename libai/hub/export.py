@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from libai import parallel
-from libai.errors import HubError, LibaiError
+from libai.errors import HubError, LibaiError, ModelError
 from libai.hub.architectures import ARCHITECTURES
 from libai.hub.files import CONFIG
 from libai.hub.mapping import Architecture, Head, Link
@@ -59,9 +59,7 @@ def save_pretrained(
 def describe(model: nn.Module) -> tuple[Architecture, Head, dict[str, Any], dict[str, Link]]:
     """The first architecture that expresses `model`, with its head, its config.json and each tensor's link."""
     name, objections = type(model).__name__, []
-    for architecture in ARCHITECTURES.values():
-        if (head := architecture.head_of(type(model))) is None:
-            continue
+    for architecture, head in _candidates(model):
         if type(model).forward is not head.ours.forward:
             raise HubError(f"Cannot export {name}: it has its own forward, which transformers would not run.")
         try:
@@ -72,12 +70,28 @@ def describe(model: nn.Module) -> tuple[Architecture, Head, dict[str, Any], dict
         raise HubError(f"Cannot export this {name}, because in transformers {'; '.join(objections)}.")
     known = sorted({head.ours.__name__ for each in ARCHITECTURES.values() for head in each.heads})
     raise HubError(
-        f"Cannot export {name}, as transformers has no such model. These export: {', '.join(known)}."
+        f"Cannot export {name}, as transformers has no such model. These export: {', '.join(known)}. "
+        "To add a class, call libai.hub.register_architecture."
     )
 
 
+def _candidates(model: nn.Module) -> list[tuple[Architecture, Head]]:
+    """The architectures of the model's nearest registered class. The one that it was loaded from comes first."""
+    found = [(each, head) for each in ARCHITECTURES.values() if (head := each.head_of(type(model)))]
+    nearest = min((head.ours for _, head in found), key=type(model).__mro__.index, default=None)
+    origin = getattr(model, "pretrained", None)
+    loaded_from = origin.files.json(CONFIG).get("model_type") if origin else None
+    found = [(architecture, head) for architecture, head in found if head.ours is nearest]
+    return sorted(found, key=lambda pair: pair[0].model_type != loaded_from)
+
+
 def _express(model: nn.Module, architecture: Architecture, head: Head) -> tuple[dict, dict[str, Link]]:
-    settings = (getattr(model, head.body) if head.body else model).settings
+    body = getattr(model, head.body) if head.body else model
+    if not isinstance(settings := getattr(body, "settings", None), Mapping):
+        raise ModelError(
+            f"Export writes config.json from {type(body).__name__}.settings, which is missing. "
+            "Keep the cfg that the model was built from there, as a dict."
+        )
     needed = {**architecture.settings, **head.settings}
     if other := [
         f"{key}={settings[key]!r}" for key in needed if settings.get(key, needed[key]) != needed[key]

@@ -27,14 +27,23 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Link:
-    """One of our tensors, or a module's weight and bias, and what holds the same values in transformers."""
+    """One of our tensors, or a module's weight and bias, and what holds the same values in transformers.
+
+    Args:
+        ours, theirs: the two names. Several names of theirs are fused into our one tensor, by rows.
+        heads: fused rows are ordered [head][which of their tensors][row], with this many heads.
+        transposed: they store the matrix as [inputs, outputs].
+        rows: the setting that counts the tensor's rows, if an override may change it. A vocabulary may grow, and a
+            table of positions may shrink.
+        only_in: their classes that must have the tensor. Empty means all of them.
+    """
 
     ours: str
     theirs: str | tuple[str, ...]
-    heads: int = 1  # several of theirs are fused here, in the order [head][which][row]
+    heads: int = 1
     transposed: bool = False
-    rows: str | None = None  # the setting that counts its rows: a vocabulary may grow, and positions shrink
-    only_in: tuple[str, ...] = ()  # the classes of theirs that must have it; none means all
+    rows: str | None = None
+    only_in: tuple[str, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -71,13 +80,20 @@ def by_tensor(links: Iterable[Link]) -> dict[str, Link]:
 
 @dataclass(frozen=True)
 class Option:
-    """A setting and its key in config.json. `default` is transformers', or a function of the settings so far."""
+    """A setting of our model, and its key in config.json.
+
+    Args:
+        default: what transformers assumes without the key, or a function of the settings read so far. Its type
+            says which values are valid.
+        values: maps their values to ours, where the two are spelt differently. Other values are refused.
+        least: the smallest valid value of a whole number.
+    """
 
     ours: str
     theirs: str
     default: Any
-    values: Mapping[str, Any] | None = None  # theirs to ours, where they are spelt differently
-    least: int = 1  # of a whole number
+    values: Mapping[str, Any] | None = None
+    least: int = 1
 
     def read(self, config: Mapping[str, Any], settings: Settings, where: str) -> Any:
         default = self.default(settings) if callable(self.default) else self.default
@@ -120,28 +136,43 @@ def unsupported(where: str, key: str, value: Any, allowed: Iterable[Any]) -> Hub
 
 @dataclass(frozen=True)
 class Head:
-    """One of our classes, and the classes of theirs that compute the same. Export names the first."""
+    """One of our classes, and the classes of transformers that compute the same.
+
+    Args:
+        ours: a class that is built as `ours(cfg)`, where `cfg` holds the settings.
+        theirs: names for `architectures` in config.json. Export writes the first that fits.
+        body: the attribute that holds the base model, or "" if the class is the base model itself. The base model
+            must keep the settings in a dict `settings`, from which export writes config.json.
+        links: the tensors outside the base model, by their full names on both sides.
+        settings: settings that this head implies.
+        config: keys that config.json has for this head, although the architecture's `fixed` would refuse them.
+        classifier: the name of our layer that has a row for each label, and the setting for their number.
+        bare: their names lack the architecture's prefix.
+    """
 
     ours: Any
     theirs: tuple[str, ...]
-    body: str  # the attribute that holds the base model; "" if the class is the base model
-    links: tuple[Link, ...] = ()  # by full names on both sides
+    body: str
+    links: tuple[Link, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
-    config: Mapping[str, Any] = field(default_factory=dict)  # what config.json says of it, despite `fixed`
-    classifier: tuple[str, str] | None = None  # our layer with a row for each label, and its size's setting
-    bare: bool = False  # their names lack the architecture's prefix
+    config: Mapping[str, Any] = field(default_factory=dict)
+    classifier: tuple[str, str] | None = None
+    bare: bool = False
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """
+    """A `model_type` of transformers, described once for both loading and export.
+
     Args:
-        prefix: before the names of their base model's tensors when it has a head.
-        links: the base model's, without either prefix.
+        prefix: stands before the names of their base model's tensors when it has a head.
+        heads: our classes. A config.json that names no class gets the first.
+        options: the keys of config.json that become settings.
+        links: given the settings, lists the base model's tensors, without the prefix of either side.
         fixed: keys of config.json, each with the only values that we can follow.
         settings: what the architecture implies. A model with other values is not of this architecture.
         harmless: keys of config.json that change no output.
-        copies: their tensors that repeat another, if tied.
+        copies: maps each tensor of theirs that may be tied to the tensor that it then repeats.
         zero_biases: their model has every bias, so export writes zeros for those that ours lacks.
         read: completes the settings from config.json, the stored tensors and the file's name.
         write: completes config.json from the settings, or raises an error that names what it cannot express.
@@ -171,9 +202,13 @@ class Architecture:
         return {**settings, **self.settings, **self.read(config, stored, where)}
 
     def head_of(self, model_class: type) -> Head | None:
-        """The head of the class, or of the LiBai model that it derives from."""
-        ours = next((cls for cls in model_class.__mro__ if cls.__module__.startswith("libai.models.")), None)
-        return next((head for head in self.heads if head.ours is ours), None)
+        """The head of the class, or of the nearest class that it derives from."""
+        for ancestor in model_class.__mro__:
+            head = next((head for head in self.heads if head.ours is ancestor), None)
+            # A model of LiBai's computes something other than its base class, as RoBERTa does beside BERT.
+            if head is not None or ancestor.__module__.startswith("libai.models."):
+                return head
+        return None
 
     def tensor_links(self, head: Head, settings: Settings, prefix: str = "") -> dict[str, Link]:
         body = under(head.body and f"{head.body}.", prefix, *self.links(settings))

@@ -107,7 +107,11 @@ def _architecture(config: Mapping[str, Any], where: str) -> Architecture:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         found = "has no model_type" if kind is None else f"describes the architecture {kind!r:.60}"
-        raise HubError(f"{where} {found}. LiBai loads these: {', '.join(sorted(ARCHITECTURES))}.")
+        raise HubError(
+            f"{where} {found}. LiBai loads these: {', '.join(sorted(ARCHITECTURES))}. "
+            "To add one, call libai.hub.register_architecture. In a config, also pass its class as model_class, "
+            "so that a rerun imports the module that registers it."
+        )
     return ARCHITECTURES[kind]
 
 
@@ -171,7 +175,7 @@ def _stored_labels(head: Head, declared: list[str], stored: Mapping[str, StoredT
 def _check_overrides(
     overrides: Mapping[str, Any], architecture: Architecture, head: Head, published: Settings
 ) -> None:
-    base = next(each.ours for each in architecture.heads if not each.body)
+    base = next((each.ours for each in architecture.heads if not each.body), head.ours)
     base = models.BertModel if issubclass(base, models.BertModel) else base  # RoBERTa passes its keywords on
     known = {*published, *inspect.signature(base).parameters}
     for key in overrides.keys() - known:

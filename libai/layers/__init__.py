@@ -2,27 +2,34 @@
 
 from libai.layers.activation import build_activation
 from libai.layers.attention import AttnMaskType, MultiheadAttention
+from libai.layers.attention_heads import merge_heads, split_heads
+from libai.layers.block import Block
 from libai.layers.class_loss import SoftTargetCrossEntropy
 from libai.layers.cross_entropy import ParallelCrossEntropyLoss, token_mean
 from libai.layers.dropout import Dropout
 from libai.layers.droppath import DropPath, drop_path
 from libai.layers.embedding import Embedding, PatchEmbedding, SinePositionalEmbedding, VocabEmbedding
+from libai.layers.feed_forward import FeedForward
 from libai.layers.kv_cache import KeyValueCache
 from libai.layers.layer_norm import LayerNorm, RMSLayerNorm
 from libai.layers.linear import Conv1D, Linear, Linear1D, SplitBWLinear
 from libai.layers.lm_logits import LMLogits
 from libai.layers.mlp import MLP
 from libai.layers.relative_bias import RelativePositionBias
+from libai.layers.self_attention import DotProductAttention, Rotary, SelfAttention
 from libai.layers.transformer_layer import TransformerLayer
 from libai.layers.weight_grad import WeightGradStore
 
 __all__ = [
     "MLP",
     "AttnMaskType",
+    "Block",
     "Conv1D",
+    "DotProductAttention",
     "DropPath",
     "Dropout",
     "Embedding",
+    "FeedForward",
     "KeyValueCache",
     "LMLogits",
     "LayerNorm",
@@ -33,6 +40,8 @@ __all__ = [
     "PatchEmbedding",
     "RMSLayerNorm",
     "RelativePositionBias",
+    "Rotary",
+    "SelfAttention",
     "SinePositionalEmbedding",
     "SoftTargetCrossEntropy",
     "SplitBWLinear",
@@ -41,5 +50,7 @@ __all__ = [
     "WeightGradStore",
     "build_activation",
     "drop_path",
+    "merge_heads",
+    "split_heads",
     "token_mean",
 ]

@@ -36,6 +36,18 @@ def runs_as(module: Any, kind: type[nn.Module]) -> bool:
     return not private.has_forward_hooks(origin) and getattr(origin.forward, "__func__", None) is kind.forward
 
 
+def users_parts(model: nn.Module) -> list[str]:
+    """The names of the modules that run a user's code: by their class, a replaced `forward`, or a hook."""
+
+    def is_users(module: nn.Module) -> bool:
+        homes = type(module).__module__, getattr(module.forward, "__module__", None) or ""
+        return private.has_forward_hooks(module) or not all(
+            x.startswith(("libai.", "oneflow.")) for x in homes
+        )
+
+    return [name or type(model).__name__ for name, module in model.named_modules() if is_users(module)]
+
+
 def moved(value: Any, placement: Any) -> Any:
     """The global tensors in `value`, on `placement`."""
     return map_tensors(lambda x: x.to_global(placement=placement) if x.is_global else x, value)

@@ -2,23 +2,21 @@
 
 import enum
 import functools
-import logging
 from typing import Any
 
-from libai import kernels, parallel
+from libai import kernels
 from libai.errors import ConfigError
 from libai.kernels.ops import arange
+from libai.layers.attention_heads import heads_divide, resolve_head_size
 from libai.layers.dropout import Dropout
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.kv_cache import Cache, KeyValueCache, as_cache
-from libai.layers.linear import Linear
+from libai.layers.linear import Linear, product_and_bias
 from libai.layers.micro_batch import dropout_key
 from libai.layers.residual import finish_branch
 from libai.parallel import sharding
-from libai.parallel.mesh import divisors
 from libai.runtime import flow, nn
 from libai.utils.checks import check_probability
-from libai.utils.logger import log_first_n
 
 KeyValue = tuple[flow.Tensor, flow.Tensor]
 
@@ -26,37 +24,6 @@ KeyValue = tuple[flow.Tensor, flow.Tensor]
 class AttnMaskType(enum.Enum):
     padding = 1
     causal = 2
-
-
-def _head_size(hidden_size: int, num_heads: int, head_size: int | None) -> int:
-    if num_heads < 1 or (head_size is None and hidden_size % num_heads):
-        raise ConfigError(
-            f"hidden_size={hidden_size} does not divide into {num_heads} attention heads. "
-            f"These numbers of heads fit: {divisors(hidden_size)[:12]}."
-        )
-    if head_size is not None and head_size < 1:
-        raise ConfigError(f"head_size must be at least 1, not {head_size}.")
-    return head_size or hidden_size // num_heads
-
-
-def _heads_divide(num_heads: int, num_groups: int, required: bool) -> bool:
-    if num_groups < 1 or num_heads % num_groups:
-        raise ConfigError(
-            f"{num_heads} attention heads do not divide among num_key_value_heads={num_groups}. "
-            f"These numbers fit: {divisors(num_heads)}."
-        )
-    if num_groups % (tensor_size := parallel.get_tensor_parallel_size()) == 0:
-        return True
-    kind = "attention" if num_groups == num_heads else "key-value"
-    problem = (
-        f"{num_groups} {kind} heads do not divide among train.dist.tensor_parallel_size={tensor_size} ranks"
-    )
-    fit = f"These tensor sizes fit: {divisors(num_groups)}."
-    if required:
-        raise ConfigError(f"{problem}. {fit}")
-    message = f"{problem}, so each computes the scores of all heads. The weights are still split. {fit}"
-    log_first_n(logging.WARNING, message, key="message")
-    return False
 
 
 class MultiheadAttention(nn.Module):
@@ -96,11 +63,11 @@ class MultiheadAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.hidden_size, self.num_heads = hidden_size, num_attention_heads
-        self.head_size = size = _head_size(hidden_size, num_attention_heads, head_size)
+        self.head_size = size = resolve_head_size(hidden_size, num_attention_heads, head_size)
         self.num_key_value_heads = groups = (
             num_attention_heads if num_key_value_heads is None else num_key_value_heads
         )
-        self.heads_are_split = _heads_divide(num_attention_heads, groups, required=not allow_uneven_heads)
+        self.heads_are_split = heads_divide(num_attention_heads, groups, required=not allow_uneven_heads)
         self.is_cross_attention, self.layer_idx = is_cross_attention, layer_idx
         self.attn_mask_type = AttnMaskType(attn_mask_type)
         self.attention_dropout_prob = check_probability("attention_dropout_prob", attention_dropout_prob)
@@ -199,7 +166,9 @@ class MultiheadAttention(nn.Module):
             dropout_p=dropout_p,
             dropout_key=dropout_key(parts[0]) if dropout_p else None,
         ).flatten(2)
-        y, bias = self.dense(context if self.heads_are_split else sharding.replicate(context))
+        y, bias = product_and_bias(
+            self.dense(context if self.heads_are_split else sharding.replicate(context))
+        )
         output = finish_branch(y, bias, self.output_dropout, residual)
         if use_cache and cache is not None:
             return output, tuple(x.transpose(1, 2) for x in cache[self])

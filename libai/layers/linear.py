@@ -10,6 +10,41 @@ from libai.parallel import sharding
 from libai.runtime import flow, nn
 
 
+class ProductAndBias(tuple):
+    """The pair (x W^T, b) of a layer with `skip_bias_add`, whose caller adds the bias inside a fused kernel.
+
+    A wrapper around such a layer, as in LoRA's `base(x) + update(x)`, expects a tensor. So in arithmetic, and for
+    a tensor's attributes and methods, the pair stands for its sum.
+    """
+
+    def _sum(self) -> flow.Tensor:
+        return kernels.bias_add(*self)
+
+    def __add__(self, other: Any) -> Any:
+        return (*self, *other) if type(other) is tuple else self._sum() + other
+
+    def __radd__(self, other: Any) -> Any:
+        return (*other, *self) if type(other) is tuple else other + self._sum()
+
+    def __sub__(self, other: Any) -> flow.Tensor:
+        return self._sum() - other
+
+    def __mul__(self, other: Any) -> flow.Tensor:
+        return self._sum() * other
+
+    __rmul__ = __mul__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(flow.Tensor, name):
+            raise AttributeError(f"The pair (product, bias) has no attribute {name!r}.")
+        return getattr(self._sum(), name)
+
+
+def product_and_bias(result: Any) -> tuple[flow.Tensor, flow.Tensor | None]:
+    """Unpack the result of a layer with `skip_bias_add`, or of a user's replacement, which may return a tensor."""
+    return (result, None) if isinstance(result, flow.Tensor) else result
+
+
 class Linear1D(nn.Module):
     """y = x W^T + b, with W of shape [out_features, in_features].
 
@@ -46,7 +81,7 @@ class Linear1D(nn.Module):
     def forward(self, x: flow.Tensor) -> Any:
         y = project(sharding.to_stage(x, self.layer_idx), self.weight, self.parallel, self._transposed)
         if self.skip_bias_add:
-            return y, self.bias
+            return ProductAndBias((y, self.bias))
         return kernels.bias_add(y, self.bias)
 
     def extra_repr(self) -> str:

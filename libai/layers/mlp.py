@@ -5,7 +5,7 @@ from libai.layers.activation import GELU, GELUTanh, build_activation
 from libai.layers.adopt import runs_as
 from libai.layers.dropout import Dropout, dropout
 from libai.layers.initializers import InitMethod, xavier_normal
-from libai.layers.linear import Linear
+from libai.layers.linear import Linear, product_and_bias
 from libai.layers.residual import finish_branch
 from libai.runtime import flow, nn
 from libai.utils.checks import check_probability
@@ -58,13 +58,14 @@ class MLP(nn.Module):
 
     def _inner(self, x: flow.Tensor) -> flow.Tensor:
         if not self.gated:
-            return self._activate(*self.dense_h_to_4h(x))
-        gate, up = self.dense_h_to_gate(x), kernels.bias_add(*self.dense_h_to_4h(x))
+            return self._activate(*product_and_bias(self.dense_h_to_4h(x)))
+        gate = product_and_bias(self.dense_h_to_gate(x))
+        up = kernels.bias_add(*product_and_bias(self.dense_h_to_4h(x)))
         if runs_as(self.activation_func, nn.SiLU):
             return kernels.swiglu(kernels.bias_add(*gate), up)
         return self._activate(*gate) * up
 
     def forward(self, hidden_states: flow.Tensor, *, residual: flow.Tensor | None = None) -> flow.Tensor:
         inner = dropout(self._inner(hidden_states), self.activation_dropout_prob, self.training)
-        y, bias = self.dense_4h_to_h(inner)
+        y, bias = product_and_bias(self.dense_4h_to_h(inner))
         return finish_branch(y, bias, self.dropout, residual)

@@ -8,6 +8,7 @@ from typing import Any
 from libai import parallel
 from libai.errors import ModelError
 from libai.layers.adopt import map_tensors, moved, wrap_forward
+from libai.layers.block import Block
 from libai.layers.micro_batch import current_micro_batch
 from libai.layers.module_tensors import Slot, changes, held_by, running_statistics, tensors_in
 from libai.layers.transformer_layer import TransformerLayer
@@ -29,7 +30,7 @@ def find_blocks(model: nn.Module) -> list[str]:
             listed = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(
                 child, nn.ModuleList
             )
-            if isinstance(child, TransformerLayer) or (
+            if isinstance(child, TransformerLayer | Block) or (
                 listed and private.child_table(child) and len(_placements(child)) == 1
             ):
                 yield prefix + name

@@ -2,6 +2,7 @@
 
 from libai.models.bert_model import BertForClassification, BertForPreTraining, BertModel
 from libai.models.build import build_graph, build_model
+from libai.models.decoder import CausalLM, Decoder
 from libai.models.gpt_model import GPTForPreTraining, GPTModel
 from libai.models.llama_model import LlamaForCausalLM, LlamaModel
 from libai.models.roberta_model import (
@@ -18,6 +19,8 @@ __all__ = [
     "BertForClassification",
     "BertForPreTraining",
     "BertModel",
+    "CausalLM",
+    "Decoder",
     "GPTForPreTraining",
     "GPTModel",
     "LlamaForCausalLM",

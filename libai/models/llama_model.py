@@ -3,19 +3,36 @@
 from typing import Any
 
 from libai.config import configurable
-from libai.layers import AttnMaskType, RMSLayerNorm, TransformerLayer, VocabEmbedding
-from libai.layers.kv_cache import Cache, KeyValueCache
-from libai.models.utils.heads import lm_outputs, vocabulary_head
+from libai.layers import (
+    Block,
+    DotProductAttention,
+    FeedForward,
+    RMSLayerNorm,
+    Rotary,
+    SelfAttention,
+    VocabEmbedding,
+)
+from libai.models.decoder import CausalLM, Decoder
 from libai.models.utils.keywords import arguments_in, keywords_from
-from libai.models.utils.sequences import check_ids, decoding_mask, decoding_positions, token_at
 from libai.models.utils.weight_init import block_init_methods, init_method_normal
-from libai.runtime import flow, nn
 
 
-class LlamaModel(nn.Module):
-    """Token ids [batch, length] to hidden states [batch, length, hidden], after the final norm.
+class LlamaModel(Decoder):
+    """Token ids [batch, length] to hidden states [batch, length, hidden_size]. `Decoder` has the other inputs.
 
-    `tie_word_embeddings` is for `LlamaForCausalLM`.
+    It takes a `cfg`, or the same names as arguments, and keeps them in `settings`.
+
+    Args:
+        intermediate_size: the inner width of the feed-forward parts.
+        num_key_value_heads: the default is one for each attention head.
+        head_size: the default is hidden_size / num_attention_heads.
+        max_position_embeddings: longer rows are refused.
+        rope_theta: the base of the rotary positions.
+        initializer_range: the standard deviation of the initial weights.
+        use_scaled_init_for_output_weights: divides that by sqrt(2 * hidden_layers) in each branch's last layer.
+        bias: whether the linear layers have biases.
+        tie_word_embeddings: read by `LlamaForCausalLM`, whose head then uses the embedding's weight.
+        amp_enabled: keeps the embeddings in half precision in a CUDA graph with mixed precision.
     """
 
     @configurable
@@ -39,89 +56,50 @@ class LlamaModel(nn.Module):
         tie_word_embeddings: bool = False,
         amp_enabled: bool = False,
     ) -> None:
-        super().__init__()
-        self.settings = arguments_in(locals())
-        self.max_positions = max_position_embeddings
-        init = init_method_normal(initializer_range)
-        self.embed_tokens = VocabEmbedding(vocab_size, hidden_size, None, init, amp_enabled)
-        self.layers = nn.ModuleList(
-            TransformerLayer(
+        settings = arguments_in(locals())
+        inits = block_init_methods(initializer_range, hidden_layers, use_scaled_init_for_output_weights)
+
+        def make_layer(layer_idx: int) -> Block:
+            attention = SelfAttention(
                 hidden_size,
-                intermediate_size,
                 num_attention_heads,
-                attention_dropout_prob=attention_dropout_prob,
-                layernorm_epsilon=rms_norm_eps,
-                attn_mask_type=AttnMaskType.causal,
-                layer_idx=layer_idx,
-                bias=bias,
-                norm="rms",
-                num_key_value_heads=num_attention_heads
-                if num_key_value_heads is None
-                else num_key_value_heads,
+                num_key_value_heads=num_key_value_heads,
                 head_size=head_size,
-                rotary_base=float(rope_theta),
-                allow_uneven_heads=True,  # published models have as few as 3 key-value heads
-                activation="silu",
-                gated=True,
-                **block_init_methods(initializer_range, hidden_layers, use_scaled_init_for_output_weights),
+                bias=bias,
+                rotary=Rotary(float(rope_theta)),
+                core=DotProductAttention(dropout_prob=attention_dropout_prob),
+                layer_idx=layer_idx,
+                **inits,
             )
-            for layer_idx in range(hidden_layers)
+            return Block(
+                self_attention=attention,
+                mlp=FeedForward(hidden_size, intermediate_size, bias=bias, layer_idx=layer_idx, **inits),
+                input_layernorm=RMSLayerNorm(hidden_size, rms_norm_eps, layer_idx),
+                post_attention_layernorm=RMSLayerNorm(hidden_size, rms_norm_eps, layer_idx),
+                layer_idx=layer_idx,
+            )
+
+        super().__init__(
+            VocabEmbedding(vocab_size, hidden_size, None, inits["init_method"], amp_enabled),
+            make_layer,
+            hidden_layers,
+            RMSLayerNorm(hidden_size, rms_norm_eps, layer_idx=-1),
+            max_positions=max_position_embeddings,
         )
-        self.norm = RMSLayerNorm(hidden_size, rms_norm_eps, layer_idx=-1)
+        self.settings = settings
 
     @classmethod
     def from_config(cls, cfg: Any) -> dict[str, Any]:
         return keywords_from(cfg, LlamaModel)
 
-    def forward(
-        self,
-        input_ids: flow.Tensor,
-        attention_mask: flow.Tensor | None = None,
-        positions: flow.Tensor | None = None,
-        cache: Cache | None = None,
-    ) -> flow.Tensor:
-        check_ids(input_ids, self.max_positions, "max_position_embeddings")
-        mask = decoding_mask(attention_mask, input_ids, cache)
-        positions = decoding_positions(positions, attention_mask, input_ids, cache)
-        x = self.embed_tokens(input_ids)
-        for layer in self.layers:
-            x = layer(x, mask, positions=positions, cache=cache)
-        return self.norm(x)
 
-
-class LlamaForCausalLM(nn.Module):
-    """Returns `lm_loss` if it is given `labels` (already shifted), else `prediction_scores`."""
+class LlamaForCausalLM(CausalLM):
+    """A `LlamaModel` built from `cfg`, and its head. `CausalLM` has the inputs and outputs."""
 
     def __init__(self, cfg: Any) -> None:
-        super().__init__()
-        self.model = LlamaModel(cfg)
-        settings = self.model.settings
-        self.max_positions = self.model.max_positions
-        init = init_method_normal(settings["initializer_range"])
-        self.lm_head = vocabulary_head(
-            settings["vocab_size"], settings["hidden_size"], False, settings["tie_word_embeddings"], init
+        model = LlamaModel(cfg)
+        super().__init__(
+            model,
+            tie_word_embeddings=model.settings["tie_word_embeddings"],
+            init_method=init_method_normal(model.settings["initializer_range"]),
         )
-
-    def _head_weight(self) -> flow.Tensor:
-        return self.model.embed_tokens.weight if self.lm_head.weight is None else self.lm_head.weight
-
-    def forward(
-        self,
-        input_ids: flow.Tensor,
-        labels: flow.Tensor | None = None,
-        attention_mask: flow.Tensor | None = None,
-    ) -> dict[str, flow.Tensor]:
-        return lm_outputs(self.lm_head, self.model(input_ids, attention_mask), self._head_weight(), labels)
-
-    def next_scores(
-        self,
-        input_ids: flow.Tensor,
-        positions: flow.Tensor,
-        attention_mask: flow.Tensor | None = None,
-        cache: Cache | None = None,
-        encoded: None = None,
-    ) -> tuple[flow.Tensor, Cache]:
-        """The scores [batch, vocabulary] of the token after `input_ids`, and the cache with them added."""
-        cache = KeyValueCache() if cache is None else cache
-        last = token_at(self.model(input_ids, attention_mask, positions, cache), -1)
-        return self.lm_head(last, self._head_weight()), cache

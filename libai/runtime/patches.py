@@ -19,6 +19,7 @@ def install() -> None:
     cuda_ops.install()
     norms.install()
     _guard_optimizer_steps()
+    _leave_adding_a_tuple_to_the_tuple()
 
 
 @contextlib.contextmanager
@@ -59,6 +60,19 @@ def _guard_optimizer_steps() -> None:
         optimizer.step = guarded_step
 
     flow.optim.Optimizer.__init__ = guarded_construct
+
+
+def _leave_adding_a_tuple_to_the_tuple() -> None:
+    """OneFlow crashes on `tensor + tuple`, which a LoRA wrapper does to a linear layer's pair (product, bias).
+
+    After this patch Python asks the tuple to do the addition, and raises a TypeError if it cannot.
+    """
+
+    def declining(add: Callable[[flow.Tensor, Any], Any]) -> Callable[[flow.Tensor, Any], Any]:
+        return lambda tensor, other: NotImplemented if isinstance(other, tuple) else add(tensor, other)
+
+    flow.Tensor.__add__ = declining(flow.Tensor.__add__)
+    flow.Tensor.__iadd__ = declining(flow.Tensor.__iadd__)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,10 @@ CHOSEN = [
     "eager roberta drop dp2 zero3",
     "graph llama drop tp2",
     f"eager llama drop tp2 sp recompute {EVEN_HEADS}",
+    "graph gated drop tp2 sp",
+    "eager gated drop pp2 acc2 recompute",
+    "graph lora_llama tp2 sp",
+    "graph lora_gpt tp2",
     "eager t5 drop dp2 zero2",
     "graph t5_published drop pp2 acc2 stages=0,0,0,1",
     "eager t5_published drop pp2 acc4 dualpipev recompute",
@@ -40,6 +44,7 @@ def full_matrix():
         yield from (f"{mode} {model} drop {layout} own_{model}" for layout in ("dp2", "tp2 sp", "pp2 acc2"))
     yield from (f"{mode} llama drop dp2 tp2 sp {EVEN_HEADS}" for mode in ("graph", "eager"))
     yield from (f"{mode} t5_published drop pp4 acc4" for mode in ("graph", "eager"))
+    yield from (f"{mode} gated drop tp2 pp2 acc2" for mode in ("graph", "eager"))
     yield "eager t5_published drop tp2 pp2 sp acc4 recompute interleaved"
 
 

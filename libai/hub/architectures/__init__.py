@@ -1,12 +1,34 @@
 """The architectures that load from, and export to, transformers' format, by `model_type`."""
 
+import logging
+
+from libai.errors import ConfigError
 from libai.hub.architectures.bert import BERT, DISTILBERT, MEGATRON_BERT, ROBERTA
 from libai.hub.architectures.gpt2 import GPT2
 from libai.hub.architectures.llama import LLAMA
 from libai.hub.architectures.t5 import T5
 from libai.hub.architectures.vit import VIT
+from libai.hub.mapping import Architecture
+
+logger = logging.getLogger(__name__)
 
 # Export takes the first that can express a model.
 ARCHITECTURES = {
     each.model_type: each for each in (BERT, DISTILBERT, MEGATRON_BERT, ROBERTA, GPT2, LLAMA, T5, VIT)
 }
+
+
+def register_architecture(architecture: Architecture) -> Architecture:
+    """Let `load_pretrained` and `save_pretrained` convert the models of one more `model_type`, in this process.
+
+    An earlier architecture of the same `model_type` is replaced. So a notebook cell can run twice, and your own
+    definition keeps working when a later LiBai ships one.
+    """
+    if not isinstance(architecture, Architecture) or not architecture.heads:
+        raise ConfigError(
+            f"register_architecture takes a libai.hub.Architecture with at least one head, not {architecture!r:.80}."
+        )
+    if ARCHITECTURES.get(architecture.model_type, architecture) is not architecture:
+        logger.info("The architecture %r is replaced by a newly registered one.", architecture.model_type)
+    ARCHITECTURES[architecture.model_type] = architecture
+    return architecture

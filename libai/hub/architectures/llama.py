@@ -9,7 +9,11 @@ from libai.models import LlamaForCausalLM, LlamaModel
 _THETA = Option("rope_theta", "rope_theta", 10000.0)
 
 
-def _links(settings: Settings) -> list[Link]:
+def decoder_links(settings: Settings, *in_each_layer: Link) -> list[Link]:
+    """The tensors of a `Decoder` of `Block`s, under the names that most of transformers' decoders share.
+
+    `in_each_layer` adds links, by their names inside a layer, or replaces those of the same name of ours.
+    """
     links = [Link("embed_tokens", "embed_tokens", rows="vocab_size"), Link("norm", "norm")]
     groups = settings["num_key_value_heads"] or settings["num_attention_heads"]
     for i in range(settings["hidden_layers"]):
@@ -24,6 +28,7 @@ def _links(settings: Settings) -> list[Link]:
             Link("mlp.dense_h_to_gate", "mlp.gate_proj"),
             Link("mlp.dense_h_to_4h", "mlp.up_proj"),
             Link("mlp.dense_4h_to_h", "mlp.down_proj"),
+            *in_each_layer,
         )
     return links
 
@@ -70,7 +75,7 @@ LLAMA = Architecture(
         Option("attention_dropout_prob", "attention_dropout", 0.0),
         Option("initializer_range", "initializer_range", 0.02),
     ),
-    links=_links,
+    links=decoder_links,
     fixed=dict(
         hidden_act=("silu", "swish"),
         rope_interleaved=(False,),

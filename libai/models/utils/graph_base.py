@@ -12,6 +12,7 @@ from libai import parallel
 from libai.errors import ConfigError, DataError, ModelError
 from libai.kernels.precision import mixed_precision
 from libai.layers import Linear
+from libai.layers.adopt import users_parts
 from libai.layers.micro_batch import MicroBatch, count_rows, numbers_on, scored_per_micro_batch
 from libai.layers.module_tensors import running_statistics
 from libai.models.contract import Outputs, as_outputs, check_fields, evaluation_mode, raise_faults, total_loss
@@ -107,7 +108,9 @@ class GraphBase(nn.Graph):
         self._amp_on_cpu = is_train and fp16 and mesh.device_type == "cpu"
         if is_train and fp16 and mesh.device_type == "cuda":
             self.config.enable_amp(True, dtype=flow.bfloat16)  # float16 would need a loss scale
-        self.config.allow_fuse_add_to_output(True)
+        # A user's code may add a whole tensor to a split product, as LoRA does. With that addition fused into it,
+        # the matmul would gather its weight from the tensor ranks, and OneFlow would abort.
+        self.config.allow_fuse_add_to_output(mesh.tensor_parallel_size == 1 or not users_parts(model))
         if is_train:
             self._prepare_training(model, optimizer, activation_checkpoint)
 

@@ -12,10 +12,15 @@ from libai.layers.parameters import create_parameter
 from libai.runtime import flow
 
 
+def head_weight(vocab_size: int, hidden_size: int, init: InitMethod) -> flow.Tensor:
+    """The weight of a head that is not tied: on the last stage, and split by vocabulary among tensor ranks."""
+    return create_parameter((vocab_size, hidden_size), init, -1, flow.sbp.split(0))
+
+
 def vocabulary_head(vocab_size: int, hidden_size: int, bias: bool, tied: bool, init: InitMethod) -> LMLogits:
     """A head whose `weight` is None if it is tied to the token embedding."""
-    head, shape = LMLogits(vocab_size, bias), (vocab_size, hidden_size)
-    head.weight = None if tied else create_parameter(shape, init, -1, flow.sbp.split(0))
+    head = LMLogits(vocab_size, bias)
+    head.weight = None if tied else head_weight(vocab_size, hidden_size, init)
     return head
 
 

@@ -1,0 +1,62 @@
+"""A user's architecture loads and exports as LiBai's own do."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from libai import hub, models
+from libai.errors import ConfigError, HubError, ModelError
+from libai.hub.architectures import ARCHITECTURES, LLAMA
+from tests.hub.cases import TINY, config_of, difference, edited, scores, tensors
+from tests.hub.own_architectures import OLMO2, QWEN3
+
+OWN = TINY.with_name("own")
+
+
+@pytest.fixture(autouse=True)
+def only_the_shipped_ones():
+    shipped = dict(ARCHITECTURES)
+    yield
+    ARCHITECTURES.clear()
+    ARCHITECTURES.update(shipped)
+
+
+@pytest.mark.parametrize("architecture", [QWEN3, OLMO2], ids=lambda each: each.model_type)
+def test_a_registered_family_agrees_with_transformers_both_ways(architecture, tmp_path):
+    source = OWN / architecture.model_type
+    with pytest.raises(HubError, match="register_architecture"):
+        hub.load_pretrained(source)
+    hub.register_architecture(architecture)
+    model = hub.load_pretrained(source)
+    inputs = safetensors.numpy.load_file(source / "expected.safetensors")
+    theirs = inputs.pop("scores")
+    assert difference(scores(model, inputs), theirs, inputs) < 1e-5
+
+    assert [hub.save_pretrained(model, tmp_path)] == config_of(source)["architectures"]
+    assert config_of(tmp_path)["model_type"] == architecture.model_type
+    np.testing.assert_equal(tensors(tmp_path), tensors(source))
+    del model.model.settings
+    with pytest.raises(ModelError, match="Decoder.settings, which is missing"):
+        hub.save_pretrained(model, tmp_path / "again")
+
+
+def test_export_takes_the_nearest_class_and_then_the_source(tmp_path):
+    class Mine(models.LlamaForCausalLM):
+        pass
+
+    hub.register_architecture(replace(LLAMA, model_type="twin"))
+    hub.register_architecture(replace(LLAMA, model_type="mine", heads=(replace(LLAMA.heads[0], ours=Mine),)))
+    for expected, model in {
+        "llama": hub.load_pretrained(TINY / "llama"),
+        "twin": hub.load_pretrained(edited("llama", tmp_path / "source", model_type="twin")),
+        "mine": hub.load_pretrained(TINY / "llama", model_class=Mine),
+    }.items():
+        hub.save_pretrained(model, tmp_path / expected)
+        assert config_of(tmp_path / expected)["model_type"] == expected
+
+
+def test_only_an_architecture_can_be_registered():
+    with pytest.raises(ConfigError, match="takes a libai.hub.Architecture"):
+        hub.register_architecture(models.LlamaForCausalLM)
