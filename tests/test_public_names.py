@@ -48,6 +48,8 @@ def find(name):
     """The object with that import path; None for an attribute that only instances have."""
     parent, _, last = name.rpartition(".")
     owner = pkgutil.resolve_name(parent)
+    if hasattr(owner, "__path__") and not hasattr(owner, last):
+        return importlib.import_module(name)
     return None if not hasattr(owner, last) and last in instance_attributes(owner) else getattr(owner, last)
 
 
