@@ -5,10 +5,9 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from libai.config.known_keys import DEFAULT_FILES, default_at, defaults, known_keys, target_of
-from libai.config.names import parameters
+from libai.config.known_keys import DEFAULT_FILES, defaults, known_keys
 from libai.config.nodes import as_config, config_errors, is_call, nearest, unresolved
-from libai.config.override_values import interpret
+from libai.config.quoted import refuse_quoted_values
 from libai.errors import ConfigError
 
 # Similarity, as difflib counts it: train_itr to train_iter is 0.95, and gpt_model to model is 0.71.
@@ -25,12 +24,13 @@ _REMEDIES = {
 def check_config(
     cfg: DictConfig, required: Sequence[str] = ("model", "dataloader", "train", "optim", "graph")
 ) -> list[str]:
-    """Refuse a config that lacks a required section; return a warning for each likely slip."""
+    """Refuse a config that lacks a section or has a number in quotes. Returns a warning for each likely slip."""
     with config_errors():
         missing = [name for name in required if not isinstance(cfg.get(name), DictConfig)]
         if missing:
             lines = [_how_to_add(name, cfg) for name in missing]
             raise ConfigError("\n  ".join([f"The config has no section {', '.join(missing)}.", *lines]))
+        refuse_quoted_values(cfg)
         return list(_suspects(unresolved(cfg), (), None))
 
 
@@ -51,18 +51,7 @@ def _suspects(value: Any, path: tuple[Any, ...], parent: Any) -> Iterator[str]:
     for key, item in value.items():
         if key not in known and (close := nearest(key, known, cutoff=_NEAR)):
             yield f"{prefix}{key} is not a key that LiBai knows. Did you mean {prefix}{close}?"
-        if isinstance(item, str) and _reads_as_other_type(item) and _wants_a_number(value, path, key):
-            yield f"{prefix}{key} is the text {item!r}, and not a number or boolean. Remove the quotes."
         yield from _suspects(item, (*path, key), value)
-
-
-def _reads_as_other_type(text: str) -> bool:
-    return isinstance(interpret(text), int | float)
-
-
-def _wants_a_number(node: dict[Any, Any], path: tuple[Any, ...], key: Any) -> bool:
-    parameter = parameters(target_of(node)).get(key) if is_call(node) else None
-    return isinstance(parameter.default if parameter else default_at((*path, key)), int | float)
 
 
 def with_defaults(cfg: DictConfig) -> DictConfig:

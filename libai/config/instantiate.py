@@ -9,6 +9,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, TupleConfig
 
 from libai.config.names import ConfigImportError, display_name, import_path, locate, parameters
 from libai.config.nodes import as_config, config_errors, is_call, join, key_of, list_like, nearest
+from libai.config.override_values import spells_number_or_boolean
 from libai.errors import ConfigError
 
 
@@ -50,6 +51,15 @@ def instantiate(cfg: Any, /, **kwargs: Any) -> Any:
     except TypeError as error:
         if message := _explain_mismatch(str(error), target, arguments, where):
             raise ConfigError(message) from None
+        # No check beforehand can know that a parameter without a default or an annotation wants a number.
+        quoted = [
+            key for key, text in arguments.items() if type(text) is str and spells_number_or_boolean(text)
+        ]
+        if quoted and re.search(r"\bstr\b", str(error)):
+            listed = ", ".join(f"{join(where, key)} is the text {arguments[key]!r}" for key in quoted)
+            raise ConfigError(
+                f"{display_name(target)} failed ({error}), and {listed}. Remove the quotes if a number is meant."
+            ) from error
         raise
 
 

@@ -39,6 +39,11 @@ def default_at(path: tuple[Any, ...]) -> Any:
     return value
 
 
+def model_default(key: Any) -> Any:
+    """The value of this key in the `cfg` of the first shipped model that sets it; None if there is none."""
+    return next((cfg[key] for cfg in _model_settings().values() if cfg.get(key) is not None), None)
+
+
 def known_keys(node: Mapping[Any, Any], path: tuple[Any, ...], parent: Any) -> list[str]:
     """The keys that LiBai, or the node's target, gives a meaning at `path`."""
     if is_call(node):
@@ -47,7 +52,7 @@ def known_keys(node: Mapping[Any, Any], path: tuple[Any, ...], parent: Any) -> l
         return list(SECTIONS)
     if path[-1] == "cfg" and is_call(parent):
         target = target_of(parent)
-        return _model_keys().get(target, []) if _is_shipped_model(target) else []
+        return list(_model_settings().get(target, ())) if _is_shipped_model(target) else []
     default = default_at(path)
     return [*(default if isinstance(default, dict) and not is_call(default) else ()), *_EXTRA.get(path, ())]
 
@@ -66,10 +71,10 @@ def _is_shipped_model(target: Any) -> bool:
 
 
 @functools.cache
-def _model_keys() -> dict[Any, list[str]]:
+def _model_settings() -> dict[Any, dict[str, Any]]:
     keys = {}
     for file in sorted((SHIPPED / "common/models").rglob("*.py")):
         for value in run_config_file(file).values():
             if is_call(value) and isinstance(value.get("cfg"), Mapping):
-                keys[target_of(value)] = list(value["cfg"])
+                keys[target_of(value)] = unresolved(value["cfg"])
     return keys

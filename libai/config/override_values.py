@@ -65,6 +65,11 @@ def interpret(value: Any, current: Any = None) -> Any:
     return value
 
 
+def spells_number_or_boolean(text: str) -> bool:
+    """Whether `text` would have been a number or a boolean without its quotes, in an override or in YAML."""
+    return isinstance(interpret(text, 0), int | float) or text.lower() in ("yes", "no", "on", "off")
+
+
 class _Reader:
     def __init__(self, text: str) -> None:
         self.text = text

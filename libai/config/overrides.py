@@ -9,7 +9,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, ListConfig, TupleConfig
+from omegaconf import DictConfig, ListConfig, OmegaConf, TupleConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from libai.config.instantiate import resolve_target
@@ -99,6 +99,9 @@ class _Override:
                     del node[key]
                 raise
         else:
+            if present and isinstance(current, str) and OmegaConf.is_interpolation(node, key):
+                # The text belongs to the key that is referred to, and says nothing of this key's type.
+                current = default_at(path)
             put(node, key, self._convert(value, unresolved(current), path))
             if isinstance(value, str) and "${" in value:
                 self.interpolated.append((self.text, node, key))

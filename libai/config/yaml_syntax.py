@@ -58,10 +58,11 @@ class _Loader(yaml.SafeLoader):
         # YAML allows tabs between tokens and at the end of a line; PyYAML refuses them everywhere.
         super().scan_to_next_token()
         while self.peek() == "\t":
-            line_start = self.pointer - self.column
-            end = _end_of_blanks(self.buffer, self.pointer)
-            if _end_of_blanks(self.buffer, line_start) == end and self.buffer[end] not in "#\r\n\0":
-                return
+            start, end = self.pointer, _end_of_blanks(self.buffer, self.pointer)
+            while start and self.buffer[start - 1] in " \t":
+                start -= 1
+            if start <= self.pointer - self.column and self.buffer[end] not in "#\r\n\0":
+                return  # This tab is indentation, which PyYAML is right to refuse.
             self.forward(end - self.pointer)
             super().scan_to_next_token()
 

@@ -18,9 +18,10 @@ from libai.hub.tensors import StoredTensor, look_alike
 _BLOCK = 1 << 22  # elements converted at a time
 # Constants that some versions of transformers saved, and a table that T5 never reads.
 _CONSTANTS = re.compile(
-    r".*\.(position_ids|token_type_ids|attn\.bias|attn\.masked_bias|inv_freq|EncDecAttention\.relative_.*)"
+    r".*\.(position_ids|token_type_ids|attn\.bias|attn\.masked_bias|inv_freq|EncDecAttention\.relative_.*)",
+    re.DOTALL,
 )
-_IN_A_LAYER = re.compile(r"(.*\.)?(layers?|h|block)\.\d+\..*")
+_IN_A_LAYER = re.compile(r"(.*\.)?(layers?|h|block)\.\d+\..*", re.DOTALL)
 
 
 @dataclass

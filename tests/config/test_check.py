@@ -46,9 +46,36 @@ def test_near_misses(cfg):
     assert {warning.split()[0]: warning.split()[-1].rstrip("?") for warning in warnings} == misses
 
 
-def test_numbers_in_quotes(cfg):
-    cfg.optim.lr, cfg.graph.enabled, cfg.train.output_dir = "1e-4", "false", "2024"
-    assert {warning.split()[0] for warning in check_config(cfg)} == {"optim.lr", "graph.enabled"}
+def test_numbers_in_quotes_are_refused_in_one_message(cfg, monkeypatch):
+    monkeypatch.setenv("SEED", "7")
+    quoted = {
+        "optim.lr": "0.003",
+        "optim.betas": [0.9, "0.95"],
+        "optim.params.clip_grad_max_norm": "1",
+        "graph.enabled": "false",
+        "train.amp.enabled": "no",
+        "train.global_batch_size": "32",
+        "train.scheduler.alpha": "1e-2",
+        "train.seed": "${oc.env:SEED}",
+        "model.cfg.hidden_layers": "2",
+        "model.cfg.hidden_size": "${my_cfg.train_itr}",
+        "tokenization.append_eod": "False",
+    }
+    texts = {"train.output_dir": "2024", "train.wandb.name": "1", "corpus.path": "7", "my_cfg.train_itr": "8"}
+    for key, value in (quoted | texts).items():
+        OmegaConf.update(cfg, key, value, merge=False)
+    LazyConfig.save(cfg, "quoted.yaml")
+    with pytest.raises(ConfigError, match="text where a number") as caught:
+        check_config(LazyConfig.load("quoted.yaml"))
+    named = {line.split()[0]: line for line in str(caught.value).splitlines()[1:]}
+    assert {key.removesuffix(".1") for key in named} == set(quoted)
+    assert "oc.decode" in named["train.seed"] and "from ${my_cfg.train_itr}" in named["model.cfg.hidden_size"]
+
+
+def test_a_quoted_number_that_only_the_target_can_notice_is_named():
+    cfg = OmegaConf.create({"part": LazyCall(lambda size: size + 1)(size="3")}, flags={"allow_objects": True})
+    with pytest.raises(ConfigError, match="part.size is the text '3'"):
+        instantiate(cfg.part)
 
 
 def test_missing_sections_are_named(cfg):

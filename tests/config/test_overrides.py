@@ -117,6 +117,14 @@ def test_error_types_of_the_original():
         overridden("~run.steps")
 
 
+def test_an_interpolation_to_text_does_not_make_its_replacement_text():
+    cfg = as_config(
+        dict(name="a", x="${name}", y="${name}", z="${name}", train=dict(output_dir="out/${name}"))
+    )
+    LazyConfig.apply_overrides(cfg, ["x=123", "y=b", "z='7'", "train.output_dir=2024"])
+    assert (cfg.x, cfg.y, cfg.z, cfg.train.output_dir) == (123, "b", "7", "2024")
+
+
 def test_a_tuple_stays_a_tuple():
     assert instantiate(overridden("optim.betas.0=0.8").optim)[2] == (0.8, 0.999)
 
