@@ -225,6 +225,15 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield value
 
 
+def _is_permanent(error: Exception) -> bool:
+    """Whether trying again would only meet the same refusal."""
+    # gcsfs raises a 403 as a plain OSError, and puts other statuses in `code`. aiohttp has them in `status`.
+    forbidden = isinstance(error, OSError) and str(error).startswith("Forbidden")
+    status = str(getattr(error, "status", None) or getattr(error, "code", None))
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    return isinstance(error, _PERMANENT) or forbidden or status in ("400", "401", "403") or full
+
+
 class RemoteStore(Store):
     """Nothing is renamed: an object store shows a file only once its upload is complete."""
 
@@ -262,8 +271,7 @@ class RemoteStore(Store):
         reason = f"{type(error).__name__}: {error}"
         for secret in sorted(self._hidden, key=len, reverse=True):
             reason = reason.replace(secret, "***")
-        permanent = isinstance(error, _PERMANENT) or getattr(error, "errno", None) == errno.ENOSPC
-        return CheckpointError if permanent else TransientStorageError, reason
+        return CheckpointError if _is_permanent(error) else TransientStorageError, reason
 
     def _list(self, name: str) -> dict[str, int | None]:
         path = self.path(name)

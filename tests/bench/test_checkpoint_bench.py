@@ -118,3 +118,9 @@ scenarios:
         assert state < int(row["checkpoint_physical_size_bytes"]) < 1.02 * state
         assert float(row[f"checkpoint_{verb}_throughput_mean_bytes_per_second"]) > 0
         assert row["measurement_round_count"] == "2"
+        # gcsfs loads this file into a table with typed columns, where a fraction in an INTEGER is an error.
+        for column, text in row.items():
+            if column.endswith(("_size", "_count", "_bytes", "_unix_seconds")):
+                assert text.isdigit(), column
+            elif column.endswith(("_seconds", "_per_second", "_per_sec", "_cores")) and text:
+                assert float(text) >= 0, column

@@ -91,6 +91,27 @@ def test_retries_are_bounded_and_errors_hold_no_credentials(tmp_path):
     assert not checkpointer.has_checkpoint()
 
 
+class HttpError(Exception):
+    def __init__(self, code):
+        self.code = code
+
+
+@pytest.mark.parametrize(
+    "error, attempts", [(OSError("Forbidden: b/run\nno access"), 1), (HttpError(401), 1), (HttpError(503), 4)]
+)
+def test_a_refusal_as_gcsfs_raises_it_is_not_retried(tmp_path, monkeypatch, error, attempts):
+    calls = []
+
+    def refuse(*args, **kwargs):
+        calls.append(args)
+        raise error
+
+    monkeypatch.setattr(Flaky, "ls", refuse)
+    with pytest.raises(CheckpointError, match="Cannot list"):
+        open_store(f"flaky://{tmp_path}").list()
+    assert len(calls) == attempts
+
+
 def test_an_unknown_protocol_is_named():
     with pytest.raises(CheckpointError, match="Cannot open s4://bucket/run: .*not known"):
         Checkpointer(network(0), "s4://bucket/run")

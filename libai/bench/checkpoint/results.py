@@ -58,8 +58,8 @@ def measurements(case: Case, size: int, rounds: Sequence[Mapping[str, float]]) -
         "workload_scenario": case.scenario,
         "config_sweep_axis": case.axis,
         "measurement_round_count": len(rounds),
-        "measurement_window_start_unix_seconds": rounds[0]["start"],
-        "measurement_window_end_unix_seconds": rounds[-1]["end"],
+        "measurement_window_start_unix_seconds": int(rounds[0]["start"]),
+        "measurement_window_end_unix_seconds": int(rounds[-1]["end"]),
         "cpu_usage_peak_cores": max(rates([one["cpu_seconds"] for one in rounds])),
         "memory_usage_peak_bytes": max(one["memory"] for one in rounds),
     }
