@@ -1,5 +1,6 @@
 """One load: check everything, and only then change anything."""
 
+import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -54,12 +55,21 @@ def _chosen(
     return list(dict.fromkeys(["model", *names]))
 
 
+def _label_names(manifest: Manifest, restoration: Restoration) -> list[str] | None:
+    """The classes that the saved model was trained on, unless its head is being left out."""
+    state = manifest.objects.get("trainer", {}).get("state")
+    if not isinstance(state, dict) or not isinstance(names := state.get("label_names"), list):
+        return None
+    left_out = set(manifest.objects["model"]["weights"].values()) - {key for key, _ in restoration.targets}
+    return None if any(manifest.tensors[key].shape[:1] == (len(names),) for key in left_out) else names
+
+
 def load(
     store: Store, objects: Mapping[str, Any], names: Sequence[str] | None, allow_missing: Sequence[str]
 ) -> dict[str, Any]:
     """Restore the model and the objects in `names` (None for all), and return the extras. Collective."""
 
-    def prepare() -> tuple[Restoration, Reader, dict]:
+    def prepare() -> tuple[Restoration, Reader, dict, list[str] | None]:
         manifest = read_manifest(store)
         restoration = Restoration(manifest, store.show(), objects, allow_missing)
         for name in _chosen(manifest, store.show(), objects, names):
@@ -67,12 +77,15 @@ def load(
         extra = restoration.decode(manifest.extra)
         reader = Reader(store, manifest, local_shards(restoration.targets))
         reader.verify()
-        return restoration, reader, extra
+        return restoration, reader, extra, _label_names(manifest, restoration)
 
-    restoration, reader, extra = together(prepare)
+    restoration, reader, extra, label_names = together(prepare)
     try:
         together(reader.fill)
     except CheckpointError as error:
         raise CheckpointError(f"{error} It had just passed its checks, and is now partly loaded.") from None
     together(restoration.apply)
+    if label_names:
+        with contextlib.suppress(AttributeError):  # A model may state its classes in a read-only property.
+            objects["model"].label_names = label_names
     return extra

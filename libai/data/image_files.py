@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gzip
 import io
 import math
@@ -16,26 +17,60 @@ from PIL import Image, ImageOps
 
 from libai.errors import DataError
 
-IMAGE_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-# Pillow goes by content, and some of its other formats start outside programs.
-_FORMATS = "JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP"
+# Pillow hands EPS to an outside program, IPTC may wrap an EPS file, and the others are only recognised, not read.
+_NOT_READ = {"EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # TIFF's tags
 _CIFAR_PIXELS = 3 * 32 * 32
 
 
+@functools.cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name not in _NOT_READ]
+
+
+@functools.cache
+def image_suffixes() -> set[str]:
+    """The file endings of the formats that `read_image` reads."""
+    formats = {*_formats(), "MPO"}  # MPO is opened as JPEG
+    return {suffix for suffix, name in Image.registered_extensions().items() if name in formats}
+
+
 def read_image(path: str, mode: str) -> Image.Image:
-    """The image as a viewer shows it: upright, and with white behind what is transparent."""
+    """The image as a viewer shows it: upright, in 8 bits, and with white behind what is transparent."""
     try:
-        with Image.open(path, formats=_FORMATS) as file:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is stored on its side.
+        with open(path, "rb") as stream, Image.open(stream, formats=_formats()) as file:
             image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I;16"):  # convert() would clip it to 255
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode in ("I", "F"):
-            raise ValueError("its 32-bit pixels have no fixed range")
+            if image.mode.startswith(("I", "F")):
+                image = _in_8_bits(image, file)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image if image.mode == mode else image.convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError(f"Cannot read the image {path}: {error}. Save it again or remove it.") from None
+        # Grey is always made from RGB, since Pillow has other rules for some modes and none for LAB.
+        return image if image.mode == mode else image.convert("RGB").convert(mode)
+    except Image.UnidentifiedImageError:
+        problem = "it is in no format that Pillow reads"
+    except (OSError, ValueError, SyntaxError, NotImplementedError, Image.DecompressionBombError) as error:
+        problem = str(error)
+    raise DataError(f"Cannot read the image {path}: {problem}. Save it again or remove it.")
+
+
+def _in_8_bits(image: Image.Image, file: Image.Image) -> Image.Image:
+    """Deep grey pixels, scaled. Pillow's own `convert` would clip them at 255."""
+    values, tags = np.asarray(image), getattr(file, "tag_v2", {})
+    if image.mode == "F":
+        if not np.all((values >= 0) & (values <= 1)):
+            raise ValueError("its 32-bit pixels lie outside 0 to 1, so they have no fixed range")
+        grey = np.rint(values * 255).astype(np.uint8)
+    elif image.mode == "I" and file.format not in ("PPM", "PNG"):  # those two hold 16 bits at most
+        raise ValueError("its signed or 32-bit pixels have no fixed range")
+    else:
+        grey = (values >> (tags.get(_BITS_PER_SAMPLE, [16])[0] - 8)).astype(np.uint8)
+    if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
 
 
 def find_file(root: Path, names: Sequence[str]) -> Path | None:

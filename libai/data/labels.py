@@ -11,26 +11,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from libai.data.odd_labels import MISSING_NUMBERS, odd_labels
 from libai.data.tables import Row, Table
 from libai.errors import ConfigError
+from libai.utils.logger import log_first_n
 
-logger = logging.getLogger(__name__)
-
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d{1,2}|\d{4,})", re.ASCII)  # 1,234 could also be a thousand
 _MISSING = {"", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
 
 
-def _value(label: str) -> float | str:
+def label_key(label: str) -> float | str:
     """What makes two labels equal: 1 is 1.0, and Positive is positive."""
-    label = unicodedata.normalize("NFKC", label).replace("\N{MINUS SIGN}", "-")
+    label = unicodedata.normalize("NFKC", label.strip()).replace("\N{MINUS SIGN}", "-")
     if _NUMBER.fullmatch(label) or _DECIMAL_COMMA.fullmatch(label):
         return float(label.replace(",", "."))
     return label.casefold()
 
 
 def _labels(table: Table, allowed: Sequence[float | str] = ()) -> list[tuple[Row, str, float | str]]:
-    labels = [(row, text := table.text(row, -1), _value(text)) for row in table.rows]
+    labels = [(row, text := table.text(row, -1), label_key(text)) for row in table.rows]
     for row, text, value in labels:
         if value in _MISSING and value not in allowed:
             raise table.error(row, f"the label is missing ({text!r}). Label the row or remove it.")
@@ -47,7 +47,21 @@ def real_values(table: Table) -> np.ndarray:
     for row, text, value in labels:
         if isinstance(value, str) or abs(value) > np.finfo(np.float32).max:
             raise table.error(row, f"the label {text!r} is not a plain number. Write it as in 1234.5.")
-    return np.array([value for _, _, value in labels], np.float32)
+    values = np.array([value for _, _, value in labels], np.float32)
+    marked = np.isin(values, list(MISSING_NUMBERS))
+    if 0 < 2 * marked.sum() < len(values):
+        low, high = values[~marked].min(), values[~marked].max()
+        far = (values < 2 * low - high) | (values > 2 * high - low) | ((values < 0) & (low >= 0))
+        for index in np.flatnonzero(marked & far)[:1]:
+            row, text, _ = labels[index]
+            problem = f"the label {text!r} looks like a mark for a missing label, but counts as a score."
+            _warn(table, row, f"{problem} Remove such rows if they have none.")
+    return values
+
+
+def _warn(table: Table, row: Row, problem: str) -> None:
+    # A config reads its training file several times, for the model and for each data set.
+    log_first_n(logging.WARNING, str(table.error(row, problem)), key="message")
 
 
 def distinct_labels(table: Table) -> list[str]:
@@ -65,10 +79,10 @@ def distinct_labels(table: Table) -> list[str]:
         if isinstance(value, float) and not (math.isfinite(value) and value.is_integer()):
             raise table.error(row, f"the label {text!r} is no class. For scores, set regression=True.")
         first.setdefault(value, (row, text if isinstance(value, str) else str(int(value))))
-    once = [value for value, count in Counter(value for _, _, value in labels).items() if count == 1]
-    if once and len(labels) >= 10 * len(first):
-        row, text = first[once[0]]
-        logger.warning("%s", table.error(row, f"no other row has the label {text!r}. Is it a slip?"))
+    counts = Counter(first[value][1] for _, _, value in labels)
+    rows = {name: row for row, name in first.values()}
+    for name, problem in odd_labels(counts):
+        _warn(table, rows[name], problem)
     return [first[value][1] for value in sorted(first)]
 
 
@@ -76,7 +90,7 @@ def class_numbers(table: Table, label_names: Sequence[str] | None) -> np.ndarray
     """Each label's place in `label_names`. Without those, the labels must be class numbers already."""
     if label_names is None:
         found = distinct_labels(table)
-        numbers = {_value(name): int(name) for name in found if re.fullmatch(r"[0-9]{1,9}", name)}
+        numbers = {label_key(name): int(name) for name in found if re.fullmatch(r"[0-9]{1,9}", name)}
         if len(numbers) < len(found):
             # Numbering them from this file alone would go wrong in a test set that lacks a class.
             raise ConfigError(
@@ -84,7 +98,7 @@ def class_numbers(table: Table, label_names: Sequence[str] | None) -> np.ndarray
                 f"same label_names, such as {found[:20]}, or LazyCall(read_label_names) of the training file."
             )
     else:
-        numbers = {_value(name.strip()): number for number, name in enumerate(label_names)}
+        numbers = {label_key(name): number for number, name in enumerate(label_names)}
         if len(numbers) < len(label_names):
             raise ConfigError(f"label_names={list(label_names)} names a class twice.")
     labels = _labels(table, list(numbers))

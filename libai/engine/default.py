@@ -12,6 +12,7 @@ from libai.checkpoint import Checkpointer
 from libai.config import instantiate, try_get_key
 from libai.config.check import with_defaults
 from libai.data import DistTensorData, Instance
+from libai.data.classes import match_classes
 from libai.data.seeding import seed_generators
 from libai.engine import hooks, loaders
 from libai.engine.dry_run import try_one_update
@@ -116,6 +117,7 @@ class DefaultTrainer(TrainerBase):
     def resume_or_load(self, resume: bool = True) -> None:
         """With `resume`, go on from the last checkpoint. Without, or if there is none, take `train.load_weight`."""
         loaded = self.checkpointer.resume_or_load(self.cfg.train.load_weight, resume=resume)
+        match_classes(self.model, self.train_loader, self.test_loader)
         self.iter = self.start_iter = loaded.get("iter", 0)
         self.cfg.dataloader.consumed_samples = self._trainer.consumed_samples
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from libai import parallel
 from libai.config import LazyConfig, default_argument_parser
+from libai.data.classes import match_classes
 from libai.data.seeding import seed_generators
 from libai.engine.default import DefaultTrainer, build_checkpointer, seeded_model
 from libai.engine.planning import plan_for
@@ -48,6 +49,7 @@ def evaluate(cfg: Any, resume: bool, trainer_class: type[DefaultTrainer]) -> Non
             "--eval-only has no weights to score. Set train.load_weight to a checkpoint, or pass --resume in a "
             "folder that has one. To score the model as it is built, set train.evaluation.allow_initial_weights=True."
         )
+    match_classes(model, None, test_loaders)
     if plan_for(cfg).use_graph:
         model = trainer_class.build_graph(cfg, model, is_train=False)
     results = flatten_results_dict(trainer_class.test(cfg, test_loaders, model))

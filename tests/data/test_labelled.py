@@ -152,7 +152,7 @@ def test_words_are_not_numbered_from_one_file_alone_and_a_lone_label_gets_a_warn
         load(delimited(), label_names=None)
     with logged(logging.WARNING) as lines:
         load("text,label\n" + "a,good\nb,bad\n" * 20 + "c,godo\n")
-    assert "line 42: no other row has the label 'godo'" in lines[0]
+    assert "line 42: the label 'godo'" in lines[0] and "a slip for 'good'" in lines[0]
 
 
 def test_max_rows_spreads_over_a_sorted_file(load):

@@ -49,9 +49,7 @@ def test_two_overrides_switch_to_published_weights_and_a_glue_folder(tmp_path):
             "sentence1\tsentence2\tgold_label\na\tb\tyes\nb\tc\tno\nc\ta\tmaybe\n"
         )
     options = published("distilbert-classifier", tmp_path), f"task.folder={tmp_path}", "train.train_iter=2"
-    with pytest.raises(ConfigError, match=r"task.label_names=\[no,maybe,yes\]"):
-        train(tmp_path / "run", "my_project", "config", *options)
-    trainer = train(tmp_path / "run", "my_project", "config", *options, "task.label_names=[no,maybe,yes]")
+    trainer = train(tmp_path / "run", "my_project", "config", *options)  # the head has no, maybe, yes
     assert trainer.train_loader.dataset.labels.tolist() == [2, 0, 1] and not trainer.model.pretrained.new
     assert {"Acc@1", "f1", "matthews"} <= metrics(tmp_path / "run")[-1].keys()
     assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0

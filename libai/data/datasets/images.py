@@ -6,6 +6,7 @@ import functools
 import hashlib
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from libai.data.image_files import IMAGE_SUFFIXES, find_file, read_cifar, read_idx, read_image
+from libai.data.classes import NamedClasses
+from libai.data.image_files import find_file, image_suffixes, read_cifar, read_idx, read_image
+from libai.data.odd_labels import odd_labels
 from libai.data.structures import Instance, instance_from_arrays
 from libai.data.transforms import draws_nothing, to_array
 from libai.errors import ConfigError, DataError
@@ -37,11 +40,8 @@ def _folder(root: PathLike) -> Path:
     return folder
 
 
-class _Images(flow.utils.data.Dataset):
+class _Images(NamedClasses, flow.utils.data.Dataset):
     """Samples of `images`, float [channels, height, width], and `labels`. `transform` gets a Pillow image."""
-
-    labels: np.ndarray
-    label_names: list[str] | None = None
 
     def __init__(self, root: PathLike, transform: Transform) -> None:
         if transform is not None and not callable(transform):
@@ -87,7 +87,7 @@ def _files(folder: PathLike) -> Iterator[str]:
 
 
 def _is_image(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES
+    return os.path.splitext(path)[1].lower() in image_suffixes()
 
 
 def folder_label_names(root: PathLike) -> list[str]:
@@ -131,7 +131,7 @@ class ImageFolderDataset(_Images):
             images = list(filter(_is_image, files))
             if not images:
                 raise DataError(
-                    f"{self.root / name} has no images ({' '.join(sorted(IMAGE_SUFFIXES))}). Fill or remove it."
+                    f"{self.root / name} has no images (such as .jpg or .png files). Fill or remove it."
                 )
             self.paths += images
             labels += [self.label_names.index(name)] * len(images)
@@ -140,6 +140,8 @@ class ImageFolderDataset(_Images):
             logger.warning(
                 "Skipping %d files that have no image suffix, such as %s.", len(skipped), skipped[0]
             )
+        for _, problem in odd_labels(Counter(self.label_names[label] for label in labels)):
+            logger.warning("%s: %s", self.root, problem)
         self.labels = np.array(labels, np.int64)
         logger.info("%s: %d images in %d classes", self.root, len(labels), len(present))
 

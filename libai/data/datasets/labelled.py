@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from libai.data import labels
+from libai.data.classes import NamedClasses
 from libai.data.structures import Instance, instance_from_arrays, padded
 from libai.data.tables import Columns, Table, read_table
 from libai.errors import ConfigError
@@ -67,7 +68,7 @@ def read_label_names(path: PathLike, columns: Columns | None = None, quoted: boo
     return labels.distinct_labels(read_labelled(path, columns, quoted))
 
 
-class LabelledTextDataset(flow.utils.data.Dataset):
+class LabelledTextDataset(NamedClasses, flow.utils.data.Dataset):
     """Samples of `input_ids`, `attention_mask`, `tokentype_ids` and `labels`, padded to `max_seq_length`.
 
     `columns` is [text, label] or [text, second text, label]; by default those of GLUE. A label's class is its
