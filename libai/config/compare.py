@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from libai.config import yaml_syntax
+from libai.config.references import SOURCES_KEY, summary
 from libai.config.text import read_text
 
 
@@ -17,8 +18,11 @@ def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def read_flat(path: Path) -> dict[str, Any]:
-    """A YAML config's values as written. Nothing that it names is imported."""
-    return flatten(yaml_syntax.parse(read_text(path), path))
+    """A YAML config's values as written. Nothing is imported or run, and saved sources appear as digests."""
+    data = yaml_syntax.parse(read_text(path), path)
+    if isinstance(data, dict) and SOURCES_KEY in data and str(data.get("_version_")) == "2":
+        data[SOURCES_KEY] = summary(data[SOURCES_KEY], path)
+    return flatten(data)
 
 
 def differing(*configs: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -15,6 +15,7 @@ from libai.config.nodes import as_config, config_errors, nearest
 from libai.config.overrides import apply_overrides
 from libai.config.pseudo_code import to_py
 from libai.config.python_files import run_config_file
+from libai.config.sources import Sources, note_objects, recording, running
 from libai.config.yaml_format import load_yaml, save_yaml
 from libai.errors import ConfigError
 
@@ -47,26 +48,26 @@ class LazyConfig:
         path = Path(filename).expanduser()
         if not os.fspath(filename):
             raise ConfigError("No config file was given. Pass one with --config-file.")
-        if not path.is_file():
+        outer = running()  # if a config is loading this one
+        sources = outer or Sources(Path(os.path.abspath(path)))
+        if not sources.is_file(Path(os.path.abspath(path))):
             raise ConfigError(_not_a_file(path))
-        values: Mapping[str, Any]
-        cfg: DictConfig | None
+        names = (keys,) if isinstance(keys, str) else keys
+        values: Any
         with config_errors(f"{path}: "):
             if path.suffix.lower() in (".yaml", ".yml"):
-                values = cfg = load_yaml(path)
+                values = _picked(load_yaml(path), names, path)
             elif path.suffix.lower() == ".py":
-                values = run_config_file(path)
-                cfg = None if keys is not None else _sections(values, path)
+                with recording(sources):
+                    values = run_config_file(path)
+                values = _sections(values, path) if names is None else _picked(values, names, path)
+                if outer is None:
+                    note_objects(dict(values), sources)
             else:
                 raise ConfigError(f"{path} is not a config: its name must end in .py, .yaml or .yml.")
-            if keys is None:
-                return cfg
-            for key in (keys,) if isinstance(keys, str) else keys:
-                if key not in values:
-                    raise ConfigError(f"{path} defines no {key}. The nearest is {nearest(key, values)}.")
-            if isinstance(keys, str):
-                return as_config(values[keys])
-            return tuple(as_config(values[key]) for key in keys)
+        if keys is None:
+            return values
+        return values[keys] if isinstance(keys, str) else tuple(values[key] for key in keys)
 
     @staticmethod
     def load_rel(filename: str | os.PathLike[str], keys: str | tuple[str, ...] | None = None) -> Any:
@@ -89,6 +90,15 @@ class LazyConfig:
     def to_py(cfg: Any, prefix: str = "cfg.") -> str:
         """The config as Python-like text, for people to read."""
         return to_py(cfg, prefix)
+
+
+def _picked(values: Any, names: Iterable[str] | None, path: Path) -> Any:
+    if names is None:
+        return values
+    for name in names:
+        if name not in values:
+            raise ConfigError(f"{path} defines no {name}. The nearest is {nearest(name, values)}.")
+    return {name: as_config(values[name]) for name in names}
 
 
 def _sections(values: Mapping[str, Any], path: Path) -> DictConfig:

@@ -1,6 +1,8 @@
 """Small helpers over omegaconf trees. Every use of omegaconf's private node interface is here."""
 
+import dataclasses
 import difflib
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -54,6 +56,25 @@ def watch_interpolations(node: Container, around: Callable[[str, Callable[[], An
     for child in content.values() if isinstance(content, dict) else content or ():
         if isinstance(child, Container):
             watch_interpolations(child, around)
+
+
+def restore_callables(node: Any) -> None:
+    """Turn each callable dataclass instance in this tree, such as a collator, into a lazy call that rebuilds it.
+
+    omegaconf takes a dataclass instance apart into its fields, which alone could not be called.
+    """
+    content = node.__dict__["_content"] if isinstance(node, Container) else None
+    if not isinstance(content, dict | list | tuple):
+        return
+    for child in content.values() if isinstance(content, dict) else content:
+        restore_callables(child)
+    kind = node._metadata.object_type
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and issubclass(kind, Callable):  # type: ignore
+        for field in dataclasses.fields(kind):
+            if not field.init:
+                del node.__dict__["_content"][field.name]
+        node._metadata.object_type, node._metadata.flags = dict, dict(_OBJECTS)
+        put(node, "_target_", functools.partial(kind))
 
 
 def key_of(node: Any) -> str:

@@ -160,7 +160,7 @@ class _Override:
             return type(current)[new]
         if isinstance(current, Enum) and "." not in new:
             raise ConfigError(f"{self.text}: {key} takes one of {', '.join(type(current).__members__)}.")
-        if import_path(current):
+        if import_path(current) or callable(current):
             return locate(new)
         names = isinstance(current, list | tuple) and all(isinstance(item, str) for item in current)
         if names and not new.startswith(("[", "(")) and "," not in new:

@@ -7,11 +7,13 @@ so that its classes keep the import path under which they are saved.
 
 import ast
 import builtins
+import contextlib
 import copy
 import functools
 import importlib
 import importlib.util
 import itertools
+import linecache
 import os
 import sys
 import traceback
@@ -25,8 +27,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from libai.config.names import ConfigImportError
 from libai.config.nodes import as_config, describe, nearest
+from libai.config.object_state import CONFIG_MODULE
+from libai.config.sources import SourceFile, Sources, running
 from libai.errors import ConfigError
-from libai.files import decode
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds configs/ inside this package; a checkout has it beside libai/.
@@ -48,13 +51,15 @@ def refuse_unavailable(parts: Sequence[str]) -> None:
 
 def run_config_file(path: Path) -> dict[str, Any]:
     """The top-level names of a config file."""
-    return vars(_Load().run(Path(os.path.abspath(path))))
+    path = Path(os.path.abspath(path))
+    return vars(_Load(running() or Sources(path)).run(path))
 
 
 class _Load:
     """One call of `LazyConfig.load`, and what its absolute imports share."""
 
-    def __init__(self) -> None:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
         self.shared: dict[Path, ModuleType] = {}
         self.copies: dict[int, Any] = {}
         self.running: list[Path] = []
@@ -64,10 +69,11 @@ class _Load:
             chain = " -> ".join(map(str, [*self.running, path]))
             raise ConfigImportError(f"Config files import each other in a circle: {chain}")
         # The leading underscores tell `import_path` that nothing defined here can be imported.
-        module = ModuleType(f"__config_{next(_serial)}__")
+        module = ModuleType(f"{CONFIG_MODULE}{next(_serial)}__")
         module.__file__ = str(path)
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": functools.partial(self._import, path)}
-        code = _compile(path)
+        text = self.sources.files.setdefault(path, SourceFile(self.sources.text(path))).text
+        code = _compile(path, text, filename=_name_in_tracebacks(path, text))
         self.running.append(path)
         sys.modules[module.__name__] = module  # dataclasses look their module up.
         try:
@@ -97,15 +103,37 @@ class _Load:
         if top == "configs":
             module = self._from_configs(importer, name)
             return module if fromlist else self._from_configs(importer, top)
-        source = _users_source(name) if fromlist else None
-        if source and _is_config(source):
+        if fromlist and (source := self._config_named(importer, name)):
             return self._once(source)
-        children = {child: _users_source(f"{name}.{child}") for child in fromlist or ()}
-        inherited = {child: self._once(file) for child, file in children.items() if file and _is_config(file)}
+        children = {child: self._config_named(importer, f"{name}.{child}") for child in fromlist or ()}
+        inherited = {child: self._once(file) for child, file in children.items() if file}
         ordinary = [child for child in children if child not in inherited]
         # With no names at all, __import__ would return the top package.
         module = builtins.__import__(name, globals, locals, ordinary or (["__name__"] if fromlist else []))
         return self._view(module, inherited) if fromlist else module
+
+    def _config_named(self, importer: Path, name: str) -> Path | None:
+        """The file behind an absolute import, if that is a config and not ordinary code."""
+        file = self.sources.imported(importer, name) or _users_source(name)
+        return self._remember(importer, name, file) if file and self._is_config(file) else None
+
+    def _remember(self, importer: Path, name: str, file: Path) -> Path:
+        self.sources.files[importer].imports[name] = str(file)
+        return file
+
+    def _parse(self, path: Path) -> ast.Module:
+        _compile(
+            path, text := self.sources.text(path)
+        )  # refuses a tree so deep that Python would crash on it
+        return _compile(path, text, ast.PyCF_ONLY_AST)
+
+    def _is_config(self, path: Path) -> bool:
+        """Whether a file is a config rather than code: it inherits from configs, or it defines nothing."""
+        if path.name == "__init__.py":
+            return False
+        tree = self._parse(path)
+        imported = [node.module or "" for node in tree.body if isinstance(node, ast.ImportFrom)]
+        return any("configs" in name.split(".") for name in imported) or not _definitions(tree)
 
     def _once(self, path: Path) -> ModuleType:
         if path not in self.shared:
@@ -124,14 +152,18 @@ class _Load:
     def _relative(self, importer: Path, name: str, fromlist: Sequence[str], level: int) -> ModuleType:
         base = Path(os.path.normpath(importer.parent.joinpath(*[".."] * (level - 1), *name.split("."))))
         file = Path(f"{base}.py") if name else base / "__init__.py"
-        if not file.is_file():
+        is_file = self.sources.is_file
+        if not is_file(file):
             file = base / "__init__.py"
-        if file.is_file():
-            wants_code = file.name == "__init__.py" or set(fromlist) <= _definitions(_parse(file))
-            if wants_code and not _is_config(file) and (dotted := _importable_as(file)):
+        if is_file(file):
+            wants_code = file.name == "__init__.py" or set(fromlist) <= _definitions(self._parse(file))
+            # What this import once ran as a config file is run again, even if it could be imported today.
+            statement = f"{'.' * level}{name} import {', '.join(fromlist)}"
+            wants_code = wants_code and not self.sources.imported(importer, statement)
+            if wants_code and not self._is_config(file) and (dotted := _importable_as(file)):
                 return self._import(importer, dotted, fromlist=fromlist)
-            module = _with_configs(self.run(file))
-        elif base.is_dir():
+            module = _with_configs(self.run(self._remember(importer, statement, file)))
+        elif self.sources.is_dir(base):
             module = ModuleType(name)
         else:
             refuse_unavailable(base.parts)
@@ -144,13 +176,15 @@ class _Load:
             raise ConfigImportError(f"There is no file {base}.py to import.{hint}")
         for child in fromlist:
             if child != "*" and not hasattr(module, child):
-                if not (base / f"{child}.py").is_file():
-                    raise _no_such_name(file if file.is_file() else base, child, module)
+                if not is_file(base / f"{child}.py"):
+                    raise _no_such_name(file if is_file(file) else base, child, module)
                 setattr(module, child, _with_configs(self.run(base / f"{child}.py")))
         return module
 
     def _from_configs(self, importer: Path, name: str) -> ModuleType:
         """`configs.a.b`, from the first folder called configs that has it; LiBai's own comes last."""
+        if file := self.sources.imported(importer, name):
+            return _with_configs(self._once(file))
         roots = [folder for folder in importer.parents if folder.name == "configs"]
         roots += [Path(os.path.abspath(entry), "configs") for entry in [*sys.path, "."]]
         roots = [root for root in roots if root != SHIPPED] + [SHIPPED]
@@ -161,10 +195,11 @@ class _Load:
             file = Path(f"{base}.py")
             # A user's configs/x.py may inherit from LiBai's file of the same name.
             if file.is_file() and file != importer:
-                if file.is_relative_to(SHIPPED) or _is_config(file) or _users_source(name) != file:
-                    return _with_configs(self._once(file))
+                if file.is_relative_to(SHIPPED) or self._is_config(file) or _users_source(name) != file:
+                    return _with_configs(self._once(self._remember(importer, name, file)))
                 return self._view(importlib.import_module(name), {})
-        if not any(base.is_dir() for base in bases):
+        known = any(each.startswith(f"{name}.") for each in self.sources.files[importer].imports)
+        if not known and not any(base.is_dir() for base in bases):
             refuse_unavailable(name.split("."))
             shipped = (
                 ".".join(file.relative_to(SHIPPED).with_suffix("").parts) for file in SHIPPED.rglob("*.py")
@@ -192,19 +227,12 @@ def _no_such_name(place: Path, name: str, module: ModuleType) -> ConfigImportErr
     return ConfigImportError(f"{place} defines no {name}." + (f" The nearest is {close}." if close else ""))
 
 
-def _source(path: Path) -> bytes:
-    """A Python file for `compile`, which follows a coding line by itself but cannot read UTF-16."""
-    try:
-        return decode(path.read_bytes(), "surrogateescape").encode(errors="surrogateescape")
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"Cannot read the config {path}: {getattr(error, 'strerror', error)}.") from None
-
-
-def _compile(path: Path, flags: int = 0) -> Any:
-    if b"\0" in (source := _source(path)):
+def _compile(path: Path, text: str, flags: int = 0, filename: str | None = None) -> Any:
+    if "\0" in text:
         raise ConfigError(f"{path} holds zero bytes, so it is not UTF-8 text. Save the file as UTF-8.")
     try:
-        return compile(source, str(path), "exec", flags, dont_inherit=True)
+        source = text.encode(errors="surrogateescape")  # Given bytes, Python follows a coding line.
+        return compile(source, filename or str(path), "exec", flags, dont_inherit=True)
     except SyntaxError as error:
         raise ConfigError(
             f"{path}, line {error.lineno}: {error.msg}\n    {(error.text or '').strip()}"
@@ -215,22 +243,18 @@ def _compile(path: Path, flags: int = 0) -> Any:
         ) from None
 
 
-def _parse(path: Path) -> ast.Module:
-    _compile(path)  # refuses a tree so deep that Python would crash in handing it over
-    return _compile(path, ast.PyCF_ONLY_AST)
+def _name_in_tracebacks(path: Path, text: str) -> str:
+    """A saved copy of a file that has changed since gets a name of its own, so that its own lines are shown."""
+    with contextlib.suppress(ConfigError):
+        if Sources(path).text(path) == text:
+            return str(path)
+    name = f"{path} (saved copy)"
+    linecache.cache[name] = len(text), None, [f"{line}\n" for line in text.split("\n")], name
+    return name
 
 
 def _definitions(tree: ast.AST) -> set[str]:
     return {node.name for node in ast.walk(tree) if isinstance(node, ast.ClassDef | ast.FunctionDef)}
-
-
-def _is_config(path: Path) -> bool:
-    """Whether a file is a config rather than code: it inherits from configs, or it defines nothing."""
-    if path.name == "__init__.py":
-        return False
-    tree = _parse(path)
-    imported = [node.module or "" for node in tree.body if isinstance(node, ast.ImportFrom)]
-    return any("configs" in name.split(".") for name in imported) or not _definitions(tree)
 
 
 def _users_source(name: str) -> Path | None:

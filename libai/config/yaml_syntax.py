@@ -124,6 +124,10 @@ def _check_keys(node: yaml.MappingNode) -> None:
             lines[key.tag, key.value] = key.start_mark.line + 1
 
 
+class Verbatim(str):
+    """Text of many lines, which is written as a block where YAML allows that."""
+
+
 class _Dumper(yaml.SafeDumper):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         # Text is quoted if either our reader or a stock one would take it for something else.
@@ -137,8 +141,14 @@ class _Dumper(yaml.SafeDumper):
         # Only double quotes keep every kind of line break.
         return self.represent_scalar(_TAG + "str", data, style=None if data.isprintable() else '"')
 
+    def represent_verbatim(self, data: Verbatim) -> yaml.ScalarNode:
+        return self.represent_scalar(
+            _TAG + "str", str(data), "|" if data.replace("\n", "").isprintable() else '"'
+        )
+
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(Verbatim, _Dumper.represent_verbatim)
 
 
 def parse(text: str, source: object) -> Any:

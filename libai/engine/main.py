@@ -17,6 +17,7 @@ from libai.engine.startup import default_setup
 from libai.errors import ConfigError
 from libai.evaluation import flatten_results_dict
 from libai.hub.pretrained import Origin
+from libai.runtime import flow
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 def main(args: Any = None, trainer_class: type[DefaultTrainer] = DefaultTrainer) -> None:
     args = args or default_argument_parser().parse_args()
     sys.dont_write_bytecode |= getattr(args, "dry_run", False)  # no __pycache__ beside the user's code
+    flow.manual_seed(0)  # A module that the config builds gets the same weights on every rank and in a rerun.
     cfg = LazyConfig.apply_overrides(LazyConfig.load(args.config_file), args.opts)
     default_setup(cfg, args)
     if args.eval_only:

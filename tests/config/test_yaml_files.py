@@ -124,30 +124,16 @@ def test_oneflow_objects(tmp_path):
     assert optimizer.param_groups[0]["betas"] == (0.9, 0.95)
 
 
-def test_what_has_no_import_path_is_refused_by_key(project, tmp_path):
-    source = """
-        import enum, fractions
-        from libai.config import LazyCall
-        class Net: pass
-        class Mode(enum.Enum):
-            fast = 1
-        def maker():
-            def init(): pass
-            return init
-        model = LazyCall(Net)(act=lambda x: x, parts=[fractions.Fraction(1)], init=maker(), mode=Mode.fast)
-    """
-    cfg = LazyConfig.load(project("c.py", source))
+def test_what_no_config_file_built_is_refused_by_key(project, tmp_path):
+    def maker():
+        return lambda: None
+
+    cfg = as_config({"model": dict(parts=[Fraction(1)], init=maker())})
     project("saved.yaml", "old: {}")
-    with pytest.raises(ConfigError) as caught:
-        LazyConfig.save(cfg, "saved.yaml")
-    for expected in (
-        "model._target_ is Net, which is defined in a config file",
-        "model.act is a lambda",
-        "model.parts[0] is an instance of Fraction",
-        "model.init was made inside maker(). Write LazyCall(maker)",
-        "model.mode is Mode",
+    with pytest.raises(
+        ConfigError, match=r"(?s)model.init was made inside.*parts\[0\] is an instance of Fraction"
     ):
-        assert expected in str(caught.value)
+        LazyConfig.save(cfg, "saved.yaml")
     assert (tmp_path / "saved.yaml").read_text() == "old: {}"
 
 
@@ -226,7 +212,9 @@ REFUSED = {
     "empty": ("# nothing", "is empty"),
     "list": ("- a", "holds a list"),
     "documents": ("a: 1\n---\nb: 2", "2 YAML documents"),
-    "version": ("_version_: 2", "format version 2"),
+    "version": ("_version_: 3", "format version 3"),
+    "sources": ("_version_: 2\n_sources_: {a: 1}", "_sources_ is not as LiBai wrote it"),
+    "reference": ("_version_: 2\na: {_built_: c.py:a}", "a refers to c.py:a"),
     "import": ("a: {b: {_import_: math.tua}}", r"a\.b: .*Did you mean math\.tau"),
     "marker": ("a: {_tuple_: 1}", "_tuple_ alone, with a list"),
     "interpolation": ("a: {b: '${'}", r"c\.yaml: a\.b"),
