@@ -43,12 +43,12 @@ def open_text(path: Path, error_class: type[LibaiError]) -> Iterator[TextIO]:
 def _first_bad_byte(path: Path) -> str:
     # Lines are counted in a second pass, so that reading a good file does not pay for it.
     line = 1
-    with as_text(path.open("rb")) as text:
+    with path.open("rb") as stream, as_text(stream) as text:
         try:
             while piece := text.readline(1 << 20):
                 line += piece.endswith("\n")
         except UnicodeDecodeError as error:
-            offset = text.buffer.tell() - len(error.object) + error.start
+            offset = stream.tell() - len(error.object) + error.start
             before = error.object[: error.start].decode(error.encoding)
             line += io.StringIO(before, newline=None).read().count("\n")
             return f"byte 0x{error.object[error.start]:02x} at offset {offset}, in line {line}"
