@@ -8,7 +8,7 @@ import sys
 
 import libai
 from libai.errors import LibaiError
-from libai.utils.failure import describe
+from libai.utils.failure import describe, exhausted_resource
 
 # The module libai.cli.<name> -> one line of help, and the arguments of an example
 COMMANDS = {
@@ -40,12 +40,22 @@ def main(argv: list[str] | None = None) -> int:
     for name, (summary, _) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
+    _leave_the_job_scripts_world()
     try:
         return importlib.import_module(f"libai.cli.{command}").main(argv[1:])
     except BrokenPipeError:  # as in `libai env | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush would fail too
         return 128 + signal.SIGPIPE
-    except (LibaiError, KeyboardInterrupt) as error:
+    except (Exception, KeyboardInterrupt) as error:
+        if not (isinstance(error, LibaiError | KeyboardInterrupt) or exhausted_resource(error)):
+            raise
         message, code = describe(error)
         print(message, file=sys.stderr)
         return code
+
+
+def _leave_the_job_scripts_world() -> None:
+    """No command is itself a rank. With these variables, importing OneFlow would wait for ranks that never come."""
+    if "oneflow" not in sys.modules:
+        for name in "WORLD_SIZE", "RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT":
+            os.environ.pop(name, None)

@@ -41,6 +41,7 @@ def main(argv: list[str]) -> int:
 
 
 def _facts() -> Iterator[tuple[str, object]]:
+    from libai.native.cgroup import usable_cpus
     from libai.utils import machine
     from libai.utils.memory import available_memory, format_size
 
@@ -52,7 +53,7 @@ def _facts() -> Iterator[tuple[str, object]]:
     yield "system", platform.platform()
     features = [name for name in _FEATURES if name in machine.cpu_info("flags").split()]
     yield "processor", f"{machine.cpu_info('model name')} ({' '.join(features) or 'no AVX2'})"
-    yield "usable cores", f"{len(os.sched_getaffinity(0))} of {os.cpu_count()}"
+    yield "usable cores", f"{usable_cpus()} of {os.cpu_count()}"
     yield "free memory", format_size(available_memory())
     variables = [
         f"{name}={value}" for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)

@@ -19,7 +19,7 @@ from libai.engine.planning import apply_plan, plan_for
 from libai.engine.saved_config import as_saved, refuse_differing_configs, save_config
 from libai.errors import ConfigError
 from libai.runtime import flow, kernel_status
-from libai.utils import failure, provenance
+from libai.utils import failure, progress, provenance
 from libai.utils.logger import setup_logger
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ def default_setup(cfg: Any, args: Any = None) -> None:
     """Check `cfg`, put its layout in force, take the output folder, and start the log. Every rank calls this."""
     global _start
     failure.install()
+    progress.note("began")
     flags: dict[str, Any] = {
         flag: bool(getattr(args, flag, False)) for flag in ("resume", "eval_only", "fast_dev_run", "dry_run")
     }

@@ -20,6 +20,7 @@ from libai.optim.update import apply_gradients, split_gradients_at_once
 from libai.parallel import shards
 from libai.pipeline.runner import Runner
 from libai.runtime import flow
+from libai.utils import progress
 from libai.utils.events import EventStorage, get_event_storage
 
 __all__ = ["EagerTrainer", "GraphTrainer", "HookBase", "TrainerBase"]
@@ -55,10 +56,12 @@ class TrainerBase:
                     self.storage.iter = self.iter
                     self.before_step()
                     self.run_step()
+                    progress.note("updated")
                     self.after_step()
                 self.iter = self.storage.iter = max_iter
             finally:
                 self.after_train()
+                progress.note("ended")
 
     def before_train(self) -> None:
         for hook in self._hooks:

@@ -15,6 +15,7 @@ from libai.models.contract import Outputs, evaluation_mode, run_model, sum_over_
 from libai.models.utils import GraphBase
 from libai.parallel import shards
 from libai.runtime import flow, nn
+from libai.utils import progress
 from libai.utils.logger import log_every_n_seconds
 
 logger = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ def inference_on_dataset(
             if seen:
                 log_every_n_seconds(logging.INFO, f"Evaluated {seen} samples", n=30)
             seen += rows
+            progress.note("worked")
     return parallel.broadcast_py_object(dict(evaluator.evaluate() or {}))
 
 

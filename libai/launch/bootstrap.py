@@ -18,6 +18,9 @@ from typing import NoReturn
 
 # Ignored by default, so it does no harm to a process that has not yet installed the handler.
 PING = signal.SIGURG
+# Asks for the Python stack. This is ignored by default too, and a rank has no terminal that would send it.
+LOOK = signal.SIGWINCH
+ANSWER = "The interpreter runs.\n"
 
 
 def die_with_launcher(lifeline: int) -> None:
@@ -38,15 +41,24 @@ def split_stderr(native: int) -> None:
     faulthandler.enable(2)  # a crash in native code shows the Python line that led to it
 
 
+def show_stack_on_request(stacks: int) -> None:
+    """On LOOK, write the main thread's stack to the file `stacks`, and then ANSWER if Python code can run.
+
+    A blocked OneFlow call may hold the GIL, so the stack comes from faulthandler, which does not need it.
+    """
+    signal.signal(LOOK, lambda *_: os.write(stacks, ANSWER.encode()))
+    faulthandler.register(LOOK, stacks, all_threads=False, chain=True)
+
+
 def refuse_arguments(self: argparse.ArgumentParser, message: str) -> NoReturn:
     """Stands in for argparse's `error`, with which every rank would print the same complaint."""
     raise SystemExit(f"{self.format_usage()}{self.prog}: error: {message}")
 
 
 def main() -> None:
-    lifeline, reports, native = map(int, sys.argv[1:4])
-    cpus, script = sys.argv[4:6]
-    del sys.argv[:5]
+    lifeline, reports, native, stacks = map(int, sys.argv[1:5])
+    cpus, script = sys.argv[5:7]
+    del sys.argv[:6]
     die_with_launcher(lifeline)
     split_stderr(native)
     os.sched_setaffinity(0, map(int, cpus.split(",")))
@@ -55,7 +67,7 @@ def main() -> None:
     sys.path[:1] = [] if checkout in sys.path else [checkout]
 
     from libai.launch.events import Event
-    from libai.utils import failure
+    from libai.utils import failure, progress
 
     rank, pid = int(os.environ["RANK"]), os.getpid()
 
@@ -75,6 +87,9 @@ def main() -> None:
     failure.install(report)
     argparse.ArgumentParser.error = refuse_arguments  # type: ignore[method-assign]
     signal.signal(PING, lambda *_: tell(Event("busy")))
+    show_stack_on_request(stacks)
+    if rank == 0:
+        progress.listen(lambda kind: tell(Event("progress", text=kind)))
     try:
         importlib.import_module("libai.runtime")
         sys.path.insert(0, os.getcwd())

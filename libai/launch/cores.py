@@ -1,8 +1,9 @@
 """Shares this host's cores among its ranks."""
 
-import math
 import os
 from pathlib import Path
+
+from libai.native.cgroup import usable_cpus
 
 
 def share(cpus: list[int], ranks: int) -> list[list[int]]:
@@ -15,7 +16,7 @@ def share(cpus: list[int], ranks: int) -> list[list[int]]:
 def allot(ranks: int) -> tuple[str, list[list[int]]]:
     """OMP_NUM_THREADS for every rank, and the CPUs that each may run on."""
     cpus = sorted(os.sched_getaffinity(0), key=_position)
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, int(min(len(cpus), _quota())) // ranks))
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cpus() // ranks))
     if threads.isdecimal() and int(threads) * ranks > len(cpus):
         return threads, [cpus] * ranks  # pinning would crowd a rank's threads onto too few CPUs
     return threads, share(cpus, ranks)
@@ -28,12 +29,3 @@ def _position(cpu: int) -> tuple[int, int, int]:
         return int((folder / "physical_package_id").read_text()), int((folder / "core_id").read_text()), cpu
     except (OSError, ValueError):
         return 0, 0, cpu
-
-
-def _quota() -> float:
-    """A container may see every CPU of its host, yet be allowed the time of only a few."""
-    try:
-        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(allowed) / int(period)
-    except (OSError, ValueError):
-        return math.inf

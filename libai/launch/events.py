@@ -16,6 +16,9 @@ class Event:
     signal     a launcher received signal `number`
     finished   the script of rank `number` has returned
     busy       a rank answered a ping, so it still runs Python code
+    progress   rank 0 has passed on a note of `libai.utils.progress`, whose kind is `text`
+    look       every launcher is to look at its ranks; `text` says why
+    seen       what rank `number` was doing: `text` is its state, a newline and its stack
     exited     the process of rank `number` has ended with status 0
     failed     the run must end with message `text` and exit code `number`
     aborted    the same, from native code, which may also abort because a peer has gone

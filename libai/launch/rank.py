@@ -7,17 +7,29 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
+
+import psutil
 
 from libai.launch import bootstrap
 from libai.launch.events import Event, Events
 from libai.launch.settings import Settings
-from libai.utils.failure import INTERRUPTED, TERMINATED
+from libai.launch.stacks import SAME_CALLS
+from libai.native.cgroup import out_of_memory_kills
+from libai.utils.failure import INTERRUPTED, OUT_OF_MEMORY, TERMINATED
+from libai.utils.memory import memory_advice
 
 # From such a line on, native output is a dying process's last words: shown only if it died first.
 _FATAL = re.compile(rb"F\d{4,8} \d\d:|\*\*\* Aborted|terminate called|Stack trace \(|Fatal Python error")
 # The source files in which OneFlow aborts when it loses a connection.
 _PEER_GONE = re.compile(r"(io_event_poller|socket_(read|write)_helper|(ctrl|rpc)_client)\.cpp:\d+\]")
+# Where OneFlow aborts when a message from another rank has not the size that this rank expects.
+_MISMATCH = re.compile(r"transport\.cpp:\d+\] Check failed")
+_WORKER_KILLED = ") is killed by signal: Killed"  # from the error that OneFlow's DataLoader raises
+LOOK_SECONDS = 1.0
+# A rank that waits in a collective call uses less than this share of a CPU.
+IDLE_SHARE = 0.05
 
 
 class Rank:
@@ -28,10 +40,13 @@ class Rank:
         self._alone = settings.world_size == 1
         self._events = events
         self._last_words = bytearray()
+        self._looker: threading.Thread | None = None
         lifeline, self._lifeline = os.pipe()
         reports, reports_in = os.pipe()
         native, native_in = os.pipe()
-        passed = (lifeline, reports_in, native_in)
+        self._stacks = os.memfd_create("stacks")
+        self._kills_at_start = out_of_memory_kills()
+        passed = (lifeline, reports_in, native_in, os.dup(self._stacks))
         own = [*map(str, passed), ",".join(map(str, cpus))]
         self._process = subprocess.Popen(
             [sys.executable, bootstrap.__file__, *own, settings.script, *settings.args],
@@ -53,12 +68,37 @@ class Rank:
     def join(self) -> None:
         self._waiter.join()
         os.close(self._lifeline)
+        if self._looker is not None:
+            self._looker.join()
+        os.close(self._stacks)
+
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(psutil.Error):
+            return sum(psutil.Process(self._process.pid).cpu_times()[:2])
+        return 0.0
+
+    def look(self) -> None:
+        """Find out what the rank is doing. A "seen" event follows after LOOK_SECONDS."""
+        self._looker = _thread(self._look)
+
+    def _look(self) -> None:
+        start, used = os.fstat(self._stacks).st_size, self.cpu_seconds()
+        self.signal(bootstrap.LOOK)
+        time.sleep(LOOK_SECONDS)
+        stack = os.pread(self._stacks, 1 << 20, start).decode(errors="replace")
+        if not stack or bootstrap.ANSWER in stack:
+            state = "python" if stack else "frozen"
+        else:
+            state = "computing" if self.cpu_seconds() - used > IDLE_SHARE * LOOK_SECONDS else "waiting"
+        self._events.put(Event("seen", self.number, f"{state}\n{stack}"))
 
     def _read_reports(self, descriptor: int) -> None:
         with open(descriptor, "rb") as lines, contextlib.suppress(ValueError):  # killed in mid-line
             for event in map(Event.decode, lines):
                 if event.kind == "failed":
                     self.done = True
+                    if _WORKER_KILLED in event.text:
+                        event = Event("failed", event.number, self._killed("A DataLoader worker"))
                     if not self._alone and event.number not in (INTERRUPTED, TERMINATED):
                         event = Event("failed", event.number, f"{self._name} failed:\n{event.text}")
                 self._events.put(event)
@@ -93,15 +133,25 @@ class Rank:
         if status == -signal.SIGTERM:
             return Event("failed", TERMINATED, "Stopped by SIGTERM; nothing was saved on the way out.")
         if status == -signal.SIGKILL:
-            return Event(
-                "failed",
-                128 - status,
-                f"{self._name} was killed by SIGKILL. The likely cause is the kernel's out-of-memory killer "
-                "(`dmesg` tells): use a smaller micro-batch, or split the model over more memory.",
-            )
+            return Event("failed", 128 - status, self._killed(self._name))
+        if OUT_OF_MEMORY.search(words):
+            return Event("failed", 128 - status, f"{self._name} ran out of memory. {memory_advice()}")
         kind = "bereft" if _PEER_GONE.search(words) else "aborted" if status == -signal.SIGABRT else "failed"
         text = f"{self._name} died of signal {-status} ({signal.strsignal(-status)}).\n{words}"
+        if _MISMATCH.search(words):
+            stack = words[words.find("Fatal Python error") :].rpartition("\n\n")[
+                2
+            ]  # the main thread's comes last
+            text = f"{self._name} and another rank made different collective calls. {SAME_CALLS}\n{stack}"
         return Event(kind, 128 - status, text.rstrip())
+
+    def _killed(self, who: str) -> str:
+        if out_of_memory_kills() > self._kills_at_start:
+            return f"{who} ran out of memory, and the kernel killed it. {memory_advice()}"
+        return (
+            f"{who} was killed by SIGKILL. The likely cause is the kernel's out-of-memory killer (`dmesg` tells). "
+            f"{memory_advice()}"
+        )
 
 
 def _show(text: bytes) -> None:

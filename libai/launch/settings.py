@@ -27,6 +27,7 @@ class Settings:
     host_timeout: float
     term_timeout: float
     exit_timeout: float
+    stall_timeout: float | None  # None follows the pace of the run
 
     @property
     def world_size(self) -> int:
@@ -65,6 +66,7 @@ def read_settings(script: str, args: Sequence[str], nproc: int | str, command: s
         host_timeout=_seconds("LIBAI_HOST_TIMEOUT", 30),
         term_timeout=_seconds("LIBAI_TERM_TIMEOUT", 300),
         exit_timeout=_seconds("LIBAI_EXIT_TIMEOUT", 30),
+        stall_timeout=_seconds("LIBAI_STALL_TIMEOUT", 60) if _variable("LIBAI_STALL_TIMEOUT", "") else None,
     )
 
 

@@ -15,6 +15,7 @@ from libai.launch.events import FAILURES, Event, Events
 from libai.launch.hosts import Link
 from libai.launch.rank import Rank
 from libai.launch.settings import LOOPBACK, Settings
+from libai.launch.stalls import StallReporter
 from libai.utils.failure import INTERRUPTED, TERMINATED
 
 # After a failure, the time that other ranks get to close their files and the true cause gets to arrive.
@@ -36,6 +37,7 @@ class Supervisor:
         self.exited: list[int] = []
         self.join_by = time.monotonic() + settings.join_timeout
         self.saved_by = self.end_by = self.answer_by = self.next_ping = math.inf
+        self.stalls = StallReporter(settings, self.ranks, self._handle)
 
     def run(self) -> tuple[str, int]:
         """Returns the one message to print (none after a clean run) and the exit code."""
@@ -57,6 +59,7 @@ class Supervisor:
                 if not self.failures:
                     self._start_peers_when_ready()
                     self._watch_clock()
+                    self.stalls.tick()
         return self._verdict()
 
     def _over(self) -> bool:
@@ -72,6 +75,9 @@ class Supervisor:
         if event.kind == "signal" and event.number == signal.SIGTSTP:
             self._suspend()
             return
+        interrupted = event.kind == "signal" and event.number == signal.SIGINT and not event.remote
+        if interrupted and not self.failures and self.stalls.postpone(event):
+            return
         if not event.remote:
             self.link.send(event)
         now = time.monotonic()
@@ -81,6 +87,8 @@ class Supervisor:
             self.end_by = min(self.end_by, self.saved_by if saving else now + _SETTLE_SECONDS)
         elif event.kind == "signal":
             self._pass_on(event.number)
+        elif event.kind in ("progress", "look", "seen"):
+            self.stalls.handle(event)
         elif event.kind == "assembled":
             self.address, self.join_by = event.text, math.inf
             self.neighbours = self.settings.world_size // event.number
@@ -178,6 +186,7 @@ class Supervisor:
         os.kill(os.getpid(), signal.SIGSTOP)
         for rank in self.ranks:
             rank.signal(signal.SIGCONT, children_too=True)
+        self.stalls.restart_clock()
 
     def _kill_ranks(self) -> None:
         for rank in self.ranks:

@@ -1,5 +1,6 @@
 """Compiles the C++ plug-in once per machine and environment. Importable without OneFlow."""
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -35,6 +36,16 @@ _COMPUTE = (
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fvisibility=hidden",
+)
+# A library ends in this digest of its other bytes. The loader ignores it, and would crash on a damaged file.
+_SEAL = "sha256"
+# The compiler's words for a failure that says nothing about the next try.
+_PASSING_TROUBLE = (
+    os.strerror(errno.ENOSPC),
+    os.strerror(errno.EDQUOT),
+    "Killed",
+    "memory exhausted",
+    "out of memory",
 )
 _GLUE = ("-O1", "-w", "-DHALF_ENABLE_CPP11_USER_LITERALS=0")
 
@@ -77,7 +88,7 @@ def _fingerprint() -> str:
         features = next((line for line in info if line.startswith("flags")), "")
     # OneFlow's extension has no soname, so the library names it by path. Loading a second copy would crash.
     machine = features, platform.libc_ver(), oneflow_folder()
-    digest = hashlib.sha256(repr((_COMMON, _COMPUTE, _GLUE, _LINKED, machine)).encode())
+    digest = hashlib.sha256(repr((_COMMON, _COMPUTE, _GLUE, _LINKED, _SEAL, machine)).encode())
     for source in sorted(SOURCES.rglob("*.*")):
         digest.update(source.name.encode() + source.read_bytes())
     return digest.hexdigest()[:20]
@@ -88,27 +99,48 @@ def _find_or_compile(library: Path) -> Build:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder == _shared_temp_folder() and folder.lstat().st_uid != os.getuid():
         raise PermissionError(f"{folder} belongs to another user")  # who could have put any code there
-    if library.exists():
+    if _is_whole(library):
         return Build(library)
+    damage = f"{library} is damaged, and " if library.exists() else ""
     compiler = _find_compiler()
     if compiler is None:
-        return Build(None, "no C++ compiler was found; install g++ or set CXX")
+        return Build(None, f"{damage}no C++ compiler was found; install g++ or set CXX")
     # Named after the compiler too, so that a new one gets a try of its own.
     identity = repr((compiler, os.stat(compiler[0]).st_mtime)).encode()
     log = library.with_suffix(f".{hashlib.sha256(identity).hexdigest()[:8]}.log")
     with open(library.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists() and not log.exists():
-            print("Compiling LiBai's CPU kernels, once for this environment...", file=sys.stderr, flush=True)
+        if not _is_whole(library) and not log.exists():
+            reason = f"again, because {library} is damaged" if damage else "once for this environment"
+            print(f"Compiling LiBai's CPU kernels, {reason}...", file=sys.stderr, flush=True)
             try:
                 _compile(compiler, library)
             except subprocess.CalledProcessError as error:
                 if error.returncode < 0:  # killed, which says nothing about the next try
                     return Build(None, f"the compiler was stopped by signal {-error.returncode}")
+                for trouble in _PASSING_TROUBLE:
+                    if trouble.encode() in error.output:
+                        return Build(None, f"the compiler ran out of disk space or memory: {trouble!r}")
                 log.write_bytes(shlex.join(error.cmd).encode() + b"\n" + error.output)
-    if library.exists():
+    if _is_whole(library):
         return Build(library)
     return Build(None, f"the plug-in did not compile; see {log}, and delete it to try again")
+
+
+def _is_whole(library: Path) -> bool:
+    try:
+        data = library.read_bytes()
+    except FileNotFoundError:
+        return False
+    size = hashlib.new(_SEAL).digest_size
+    return len(data) > size and hashlib.new(_SEAL, data[:-size]).digest() == data[-size:]
+
+
+def _seal(library: Path) -> None:
+    with library.open("r+b") as file:
+        file.write(hashlib.new(_SEAL, file.read()).digest())
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _find_compiler() -> list[str] | None:
@@ -139,4 +171,5 @@ def _compile(compiler: list[str], library: Path) -> None:
         run(
             ["-shared", "-fopenmp", "-Wl,--exclude-libs,ALL", *objects, *linked, "-o", f"{scratch}/plugin.so"]
         )
+        _seal(Path(scratch, "plugin.so"))
         os.replace(f"{scratch}/plugin.so", library)

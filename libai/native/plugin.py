@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from libai.native.build import ensure_built
+from libai.native.cgroup import usable_cpus
 from libai.native.got import EXTENSION, LIBONEFLOW, rebind
 
 _HARDWARE_CONCURRENCY = b"_ZNSt6thread20hardware_concurrencyEv"
@@ -53,7 +54,7 @@ def install() -> Installed:
 
 def _thread_count() -> int:
     first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return int(first) if first.isdecimal() and int(first) > 0 else len(os.sched_getaffinity(0))
+    return int(first) if first.isdecimal() and int(first) > 0 else usable_cpus()
 
 
 def _address(function: object) -> int:

@@ -56,8 +56,16 @@ def _without_import_noise() -> Iterator[None]:
 for _name, _value in _DEFAULTS.items():
     os.environ.setdefault(_name, _value)
 
+_several_ranks = int(os.environ.get("WORLD_SIZE", "1")) > 1
+if _several_ranks and "oneflow" not in sys.modules and "LIBAI_COMMAND" not in os.environ:
+    # Our launcher did not start this process. A job script's variables would make it hang here in silence.
+    print(
+        f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, so OneFlow waits for the other ranks. To run alone, unset it.",
+        file=sys.stderr,
+        flush=True,
+    )
+
 with _without_import_noise():
-    _several_ranks = int(os.environ.get("WORLD_SIZE", "1")) > 1
     if _several_ranks and os.environ.get("LIBAI_LOOPBACK") == "1" and "oneflow" not in sys.modules:
         from libai.native.loopback import listen_on_loopback
 

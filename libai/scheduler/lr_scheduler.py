@@ -66,6 +66,26 @@ def _check_whole(name: str, value: Any, least: int) -> None:
 def _check_gamma(gamma: Any) -> None:
     if not isinstance(gamma, Real) or not float(gamma) > 0:
         raise ConfigError(f"The schedule's gamma must be a number above 0, not {gamma!r}.")
+    _warn_if_rising("gamma", float(gamma), 1, "1")
+
+
+def _warn_if_rising(name: str, value: float, most: float, meaning: str) -> None:
+    """Such a schedule is allowed, since someone may want it, but usually a rate was lowered and this was not."""
+    if value > most:
+        logger.warning(
+            "The schedule's %s=%g is above %s, so the learning rate rises where it should decay. "
+            "Lower train.scheduler.%s.",
+            name,
+            value,
+            meaning,
+            name,
+        )
+
+
+def _check_final_rate(name: str, rate: Any, optimizer: Any) -> None:
+    _check_range(name, rate, 0)
+    lowest = min(group.options.get("initial_lr", group["lr"]) for group in optimizer.param_groups)
+    _warn_if_rising(name, rate, lowest, f"the base learning rate of {lowest:g}")
 
 
 def WarmupCosineLR(
@@ -79,6 +99,7 @@ def WarmupCosineLR(
     """Half a cosine from the base rate to `alpha` times it at `max_iter`, where it stays."""
     _check_whole("max_iter", max_iter, least=1)
     _check_range("alpha", alpha, 0)
+    _warn_if_rising("alpha", alpha, 1, "1")
     decay = _stock.CosineDecayLR(optimizer, max_iter, alpha)
     return _Warmup(decay, max_iter, warmup_factor, warmup_iter, warmup_method)
 
@@ -93,7 +114,7 @@ def WarmupCosineAnnealingLR(
 ) -> Any:
     """A cosine from the base rate to the rate `eta_min` at `max_iter`, after which it rises again."""
     _check_whole("max_iter", max_iter, least=1)
-    _check_range("eta_min", eta_min, 0)
+    _check_final_rate("eta_min", eta_min, optimizer)
     decay = _stock.CosineAnnealingLR(optimizer, max_iter, eta_min)
     return _Warmup(decay, max_iter, warmup_factor, warmup_iter, warmup_method)
 
@@ -164,7 +185,7 @@ def WarmupPolynomialLR(
     Past `max_iter` it stays there; with `cycle` it aims at the next multiple of `max_iter` instead.
     """
     _check_whole("max_iter", max_iter, least=1)
-    _check_range("end_learning_rate", end_learning_rate, 0)
+    _check_final_rate("end_learning_rate", end_learning_rate, optimizer)
     _check_range("power", power, 0)
     decay = _stock.PolynomialLR(optimizer, max_iter, end_learning_rate, power, cycle)
     return _Warmup(decay, max_iter, warmup_factor, warmup_iter, warmup_method)

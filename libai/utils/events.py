@@ -1,10 +1,13 @@
 """Writers that take a run's scalars from the `EventStorage` to the log, `metrics.json` and dashboards."""
 
+import contextlib
 import json
 import logging
 import math
 import os
+import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +36,16 @@ def format_duration(seconds: float) -> str:
     """H:MM:SS, with as many hours as it takes."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """An error in writing to a file that is already open does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or path
+        raise
 
 
 class EventWriter:
@@ -141,12 +154,14 @@ class JSONWriter(EventWriter):
             self._row.update({name: x if math.isfinite(x) else None for name, x in scalars.items()})
             self._row["iteration"] = iteration
             # A row only grows, so one write covers its earlier form and a kill cannot lose it.
-            self._file.seek(self._row_offset)
-            self._file.write(json.dumps(self._row, sort_keys=True, allow_nan=False).encode() + b"\n")
-            self._file.flush()
+            with _naming(self._file.name):
+                self._file.seek(self._row_offset)
+                self._file.write(json.dumps(self._row, sort_keys=True, allow_nan=False).encode() + b"\n")
+                self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
+        with _naming(self._file.name):
+            self._file.close()
 
 
 def truncate_metrics(json_file: str | os.PathLike, start_iter: int) -> None:
@@ -185,22 +200,39 @@ class TensorboardXWriter(EventWriter):
 
     def write(self) -> None:
         storage = get_event_storage()
-        if self._writer is None:
-            from tensorboardX import SummaryWriter
+        with _naming(self._log_dir):
+            if self._writer is None:
+                self._open(storage.start_iter)
+            for iteration, scalars in self._unwritten.take():
+                for name, value in scalars.items():
+                    self._writer.add_scalar(name, value, iteration)
+            for name, image, iteration in storage.take_images():
+                self._writer.add_image(name, image.numpy() if hasattr(image, "numpy") else image, iteration)
+            self._writer.flush()
 
-            # File names hold the second of creation, which two short runs can share.
-            defaults = {"purge_step": storage.start_iter or None, "filename_suffix": f".{storage.start_iter}"}
-            self._writer = SummaryWriter(self._log_dir, **{**defaults, **self._options})
-        for iteration, scalars in self._unwritten.take():
-            for name, value in scalars.items():
-                self._writer.add_scalar(name, value, iteration)
-        for name, image, iteration in storage.take_images():
-            self._writer.add_image(name, image.numpy() if hasattr(image, "numpy") else image, iteration)
-        self._writer.flush()
+    def _open(self, start_iter: int) -> None:
+        from tensorboardX import SummaryWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        # TensorBoard reads files in the order of their names, which otherwise hold only the second of creation.
+        options: dict[str, Any] = {"filename_suffix": f".{time.time_ns()}", **self._options}
+        first_step = options.pop("purge_step", start_iter)
+        self._writer = SummaryWriter(self._log_dir, **options)
+        if not options.get("write_to_disk", True):
+            return
+        # tensorboardX queues events for a thread. On a full disk the thread dies and the queue blocks for ever.
+        events = self._writer.file_writer.event_writer
+        events.add_event = events._ev_writer.write_event
+        # TensorBoard takes the first START event for the run's beginning, and drops the repeated steps only at
+        # a later one. The earlier files may have none, so a resumed run writes two.
+        for _ in range(0 if first_step is None else 2 if first_step else 1):
+            start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
+            self._writer.file_writer.add_event(start)
 
     def close(self) -> None:
         if self._writer is not None:
-            self._writer.close()
+            with _naming(self._log_dir):
+                self._writer.close()
             self._writer = None
 
 

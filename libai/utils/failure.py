@@ -5,7 +5,9 @@ Left alone, a failing rank waits in OneFlow's exit barrier for ranks that are wa
 
 import atexit
 import contextlib
+import errno
 import os
+import re
 import signal
 import sys
 import traceback
@@ -14,9 +16,14 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from libai.errors import LibaiError, Terminated
+from libai.utils.memory import memory_advice
 
 INTERRUPTED = 128 + signal.SIGINT
 TERMINATED = 128 + signal.SIGTERM
+
+# How OneFlow and the C++ library word an allocation that has failed, on a CPU or a GPU.
+OUT_OF_MEMORY = re.compile(r"allocate failed|std::bad_alloc|out of memory|OutOfMemory|can't allocate memory")
+_DISK_FULL = errno.ENOSPC, errno.EDQUOT
 
 _report: Callable[[str, int], None] | None = None
 
@@ -48,7 +55,32 @@ def describe(error: BaseException) -> tuple[str, int]:
         if isinstance(error.code, int):
             return f"The script exited with status {error.code}.", error.code % 256 or 1
         return str(error.code), 1
-    return "".join(traceback.format_exception(error)).rstrip(), 1
+    return exhausted_resource(error) or "".join(traceback.format_exception(error)).rstrip(), 1
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in _DISK_FULL
+
+
+def exhausted_resource(error: BaseException) -> str | None:
+    """One message if `error` means that disk or memory has run out, where a traceback would hide the cause."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    if isinstance(error, OSError) and is_disk_full(error):
+        target = error.filename2 or error.filename
+        return (
+            f"The disk is full: a write{f' to {target}' if target else place} failed ({error.strerror}). Free "
+            "some space, or use a folder on another disk. A run goes on from its last checkpoint with --resume."
+        )
+    from_oneflow = isinstance(error, RuntimeError) or type(error).__module__.startswith("oneflow")
+    if (
+        isinstance(error, MemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (from_oneflow and OUT_OF_MEMORY.search(str(error)))
+    ):
+        detail = str(error).strip().partition("\n")[0]
+        return f"Out of memory{place}{f' ({detail})' if detail else ''}. {memory_advice()}"
+    return None
 
 
 def fail(error: BaseException) -> NoReturn:

@@ -9,12 +9,26 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from libai.utils.failure import is_disk_full
+
 __all__ = ["log_every_n", "log_every_n_seconds", "log_first_n", "setup_logger"]
 
 _DATE = "%m/%d %H:%M:%S"
 _installed: dict[str, list[logging.Handler]] = {}
 _calls: Counter[tuple] = Counter()
 _last_time: dict[tuple, float] = {}
+
+
+def _raise_if_disk_full(error: BaseException | None, target: str) -> None:
+    """`logging` would go on, and print a traceback for every line that it cannot write."""
+    if isinstance(error, OSError) and is_disk_full(error):
+        raise OSError(error.errno, error.strerror, target) from None
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        _raise_if_disk_full(sys.exc_info()[1], self.baseFilename)
+        super().handleError(record)
 
 
 class _Console(logging.Handler):
@@ -32,7 +46,8 @@ class _Console(logging.Handler):
                 head += " " + self._paint(record.levelname, 33 if record.levelno < logging.ERROR else 31)
             with tqdm.external_write_mode(nolock=True):
                 print(head, self.format(record), flush=True)
-        except Exception:
+        except Exception as error:
+            _raise_if_disk_full(error, "standard output")
             self.handleError(record)
 
     def _paint(self, text: str, code: int) -> str:
@@ -68,7 +83,7 @@ def setup_logger(
         if distributed_rank > 0:
             path = path.with_name(f"{path.name}.rank{distributed_rank}")
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        file = _File(path, encoding="utf-8", errors="backslashreplace")
         file.setFormatter(logging.Formatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s", _DATE))
         handlers.append(file)
 

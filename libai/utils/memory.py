@@ -1,22 +1,31 @@
 """Memory used and left, so as to say that something will not fit before the kernel kills the process."""
 
-import contextlib
+import resource
 from collections.abc import Mapping
-from pathlib import Path
 
 import psutil
 
 from libai.errors import ModelError
+from libai.native.cgroup import memory_limit
 
 
 def available_memory() -> int:
-    """Bytes that this host, or the container on it, can still give."""
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):  # no cgroup, or its limit is "max"
-        group = Path("/sys/fs/cgroup")
-        statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        available = min(available, int((group / "memory.max").read_text()) - int(statistics["anon"]))
-    return available
+    """Bytes that this host can still give, within the limit of this process's job."""
+    available, limit = psutil.virtual_memory().available, memory_limit()
+    return available if limit is None else min(available, limit.left)
+
+
+def memory_advice() -> str:
+    """What to tell a user whose run has run out of memory: the limits that apply, and the remedies."""
+    limits = [f"This host has {format_size(psutil.virtual_memory().total)}"]
+    if limit := memory_limit():
+        limits.append(f"the job's cgroup allows {format_size(limit.total)}")
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(f"`ulimit -v` allows each process {format_size(address_space)}")
+    return (
+        f"{', and '.join(limits)}. Lower train.train_micro_batch_size or the sequence length, set "
+        "train.activation_checkpoint.enabled=True, or split the model over more memory."
+    )
 
 
 def peak_memory() -> int:
@@ -33,7 +42,7 @@ def require_memory(needs: Mapping[str, int], purpose: str) -> None:
     if sum(needs.values()) > (available := available_memory()):
         listed = " and ".join(f"{size / 2**30:.1f} GiB for {name}" for name, size in needs.items() if size)
         raise ModelError(
-            f"{purpose} needs {listed} on this host, which has {available / 2**30:.1f} GiB left "
+            f"{purpose} needs {listed} on this host, where the job has {available / 2**30:.1f} GiB left "
             f"(this rank holds {psutil.Process().memory_info().rss / 2**30:.1f} GiB so far). Use a smaller model "
             "or eager mode, or split it among ranks and hosts with tensor parallelism, a pipeline or ZeRO 3."
         )

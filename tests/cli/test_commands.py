@@ -49,3 +49,9 @@ def test_train_takes_flags_anywhere_and_refuses_a_misspelt_one(capsys, monkeypat
     with pytest.raises(SystemExit, match="2"):
         main(["train", "c.py", "2", "--dryrun"])
     assert "--dryrun" in capsys.readouterr().err
+
+
+def test_a_job_scripts_variables_do_not_make_a_command_wait_for_ranks():
+    job = dict(WORLD_SIZE=2, RANK=0, LOCAL_RANK=0, MASTER_ADDR="127.0.0.1", MASTER_PORT=1, LIBAI_LOOPBACK=1)
+    command = [sys.executable, "-m", "libai.cli", "env"]
+    assert "CPU kernels" in subprocess.check_output(command, env=launch_env(job), text=True, timeout=240)

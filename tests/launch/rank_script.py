@@ -11,7 +11,7 @@ import time
 import oneflow as flow
 
 from libai.errors import DataError, Terminated
-from libai.utils import failure
+from libai.utils import failure, progress
 
 RANK, WORLD = flow.env.get_rank(), flow.env.get_world_size()
 
@@ -22,8 +22,12 @@ def say(text):
 
 def total(value):
     world = flow.placement("cpu", list(range(WORLD)))
-    parts = flow.tensor([float(value)]).to_global(world, flow.sbp.partial_sum)
-    return parts.to_global(sbp=flow.sbp.broadcast).to_local().item()
+    parts = (
+        flow.tensor(value, dtype=flow.float32)
+        .reshape(-1)
+        .to_global(world, flow.sbp.partial_sum, check_meta=False)
+    )
+    return parts.to_global(sbp=flow.sbp.broadcast).to_local().sum().item()
 
 
 class Rows(flow.utils.data.Dataset):
@@ -81,7 +85,26 @@ def slow_end():
     sys.exit(0)
 
 
+def stall(on_rank_0):
+    progress.note("updated")
+    say("ready")
+    if RANK == 0:
+        on_rank_0()
+    total(0)
+
+
+def slow_then_astray():
+    """Rank 0 first keeps the others waiting, and then makes a collective call that they do not make."""
+    while not os.path.exists("go on"):
+        time.sleep(0.05)
+    progress.note("worked")
+    flow.comm.recv(1)
+
+
 ON_ALL_RANKS = {
+    "stall": lambda: stall(slow_then_astray),
+    "other_sizes": lambda: total([1.0] * (1 + 4 * RANK)),
+    "sleep": lambda: stall(lambda: time.sleep(600)),
     "describe": describe,
     "loop": loop,
     "slow_end": slow_end,
@@ -91,6 +114,7 @@ ON_ALL_RANKS = {
 }
 ON_LAST_RANK = {
     "exception": lambda: 1 / 0,
+    "too_large": lambda: flow.ones(1 << 46).sum().item(),
     "exit_3": lambda: sys.exit(3),
     "exit_0": lambda: sys.exit(0),
     "vanish": lambda: os._exit(0),

@@ -71,6 +71,7 @@ def test_ranks_get_their_place_arguments_cores_and_terminal(tmp_path):
         ("vanish", 1, "Rank 1 ended its script while other ranks still needed it"),
         ("abort", 134, "Rank 1 died of signal 6"),
         ("kill", 137, "Rank 1 was killed by SIGKILL. The likely cause is the kernel's out-of-memory killer"),
+        ("too_large", 134, "Rank 1 ran out of memory. This host has"),
         ("bad_flag", 1, "unrecognized arguments: --resum"),
     ],
 )
@@ -80,6 +81,14 @@ def test_a_failure_ends_the_run_with_its_cause_once(case, code, expected):
     assert "Check failure" not in result.stdout and " lost" not in result.stdout
     assert result.stdout.count("Traceback") == (case == "exception")
     assert ('rank_script.py", line' in result.stdout) == (case in ("exception", "abort"))
+
+
+def test_collective_calls_that_do_not_match_are_named_with_the_line():
+    result = run_ranks(2, SCRIPT, "other_sizes", check=False)
+    assert result.returncode and "another rank made different collective calls" in result.stdout, (
+        result.stdout
+    )
+    assert 'rank_script.py", line' in result.stdout and "Check fail" not in result.stdout
 
 
 def test_a_mistake_found_by_every_ranks_worker_is_one_plain_message():
@@ -162,6 +171,7 @@ def test_a_reserved_port_is_kept_from_other_launchers():
         ("1", {"PORT": "70000"}, "from 1 to 65535"),
         ("1", {"NODE": "2", "ADDR": "127.0.0.1:29500"}, "without a port"),
         ("1", {"LIBAI_JOIN_TIMEOUT": "5m"}, "LIBAI_JOIN_TIMEOUT='5m'"),
+        ("1", {"LIBAI_STALL_TIMEOUT": "0"}, "LIBAI_STALL_TIMEOUT='0'"),
     ],
 )
 def test_bad_settings_are_refused(nproc, env, expected, monkeypatch, capsys):

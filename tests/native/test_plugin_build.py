@@ -70,6 +70,25 @@ def test_a_killed_compiler_is_tried_again(compiler):
     assert runs() > count
 
 
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: b"?" + data[1:]])
+def test_a_damaged_library_is_named_and_compiled_again(compiler, capsys, monkeypatch, damage):
+    compiler(WRITES_OUTPUT)
+    library = ensure_built().library
+    library.write_bytes(damage(whole := library.read_bytes()))
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        assert f"{library} is damaged" in ensure_built().reason
+    assert ensure_built().library.read_bytes() == whole
+    assert f"{library} is damaged" in capsys.readouterr().err
+
+
+def test_a_full_disk_is_not_remembered_as_a_failure(compiler, tmp_path):
+    compiler(f'[ -e "{tmp_path}/freed" ] || {{ echo No space left on device; exit 1; }}; {WRITES_OUTPUT}')
+    assert "No space left on device" in ensure_built().reason
+    (tmp_path / "freed").touch()
+    assert ensure_built().library
+
+
 def test_no_compiler(compiler, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     library, reason = ensure_built()

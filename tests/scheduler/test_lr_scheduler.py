@@ -150,3 +150,20 @@ def test_state_that_is_not_json_is_refused():
     scheduler.calls = object()
     with pytest.raises(CheckpointError, match="Counting.state_dict"):
         lrs.scheduler_state(scheduler)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "harmless", "rising"),
+    [
+        ("WarmupPolynomialLR", "end_learning_rate", 2e-5, 1e-4),
+        ("WarmupCosineAnnealingLR", "eta_min", 1e-6, 1e-4),
+        ("WarmupCosineLR", "alpha", 1.0, 10.0),
+        ("WarmupExponentialLR", "gamma", 0.9, 1.1),
+    ],
+)
+def test_a_decay_that_would_raise_the_rate_is_named(name, key, harmless, rising):
+    for value in harmless, rising:
+        optimizer = flow.optim.SGD([flow.nn.Parameter(flow.ones(1))], lr=2e-5)
+        with logged() as messages:
+            getattr(lrs, name)(optimizer, max_iter=9, warmup_factor=0.1, warmup_iter=2, **{key: value})
+        assert any(f"{key}={value:g} is above" in message for message in messages) == (value == rising)

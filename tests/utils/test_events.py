@@ -129,4 +129,15 @@ def test_tensorboard_gets_each_value_once_and_purges_on_resume(tmp_path):
         data = data[16 + size :]
     scalars = [(e.step, v.tag, v.simple_value) for e in events for v in e.summary.value]
     assert scalars == [(4, "total_loss", 2.0), (5, "total_loss", 2.5)]
-    assert [e.step for e in events if e.session_log.status == SessionLog.START] == [4]
+    assert [e.step for e in events if e.session_log.status == SessionLog.START] == [4, 4]  # the second purges
+
+
+def test_event_files_sort_in_the_order_of_their_runs(tmp_path):
+    files = []
+    for start in 9, 10, 10, 0:
+        writer = TensorboardXWriter(tmp_path)
+        with EventStorage(start):
+            writer.write()
+        writer.close()
+        files += set(tmp_path.iterdir()) - set(files)
+    assert len(files) == 4 and files == sorted(files)
