@@ -53,7 +53,7 @@ def main() -> None:
     trainer.train()
     slots = (
         slot
-        for state in trainer.optimizer._state.values()
+        for state in trainer.optimizer.state.values()
         if isinstance(state, dict)
         for slot in state.values()
     )

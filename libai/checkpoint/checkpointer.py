@@ -19,6 +19,7 @@ from libai.checkpoint.outcome import DamagedCheckpointError, gather, on_main, to
 from libai.checkpoint.saving import Save
 from libai.checkpoint.store import open_store, protocol_of, redact
 from libai.errors import CheckpointError, ConfigError
+from libai.optim.history import history_of
 from libai.runtime import nn
 
 logger = logging.getLogger(__name__)
@@ -96,7 +97,8 @@ class Checkpointer:
         """Save `obj` too. Add it before loading, or it does not get its state back."""
         if name in ("model", "extra") or self.checkpointables.get(name, obj) is not obj:
             raise CheckpointError(f"The name {name!r} is taken. Give this checkpointable another.")
-        kind_of(name, obj)
+        if kind_of(name, obj) == "optimizer":
+            history_of(obj, self.model)  # what changes from now on is saved
         self.checkpointables[name] = obj
 
     def claim(self, *, resume: bool) -> None:

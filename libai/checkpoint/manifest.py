@@ -15,7 +15,7 @@ from libai.checkpoint.outcome import DamagedCheckpointError
 from libai.checkpoint.store import Store
 from libai.errors import CheckpointError
 
-FORMAT, VERSION = "libai-checkpoint", 1
+FORMAT, VERSION = "libai-checkpoint", 2
 MANIFEST = "manifest.json"
 DATA_FILE = re.compile(r"(rank\d{5,}|consolidated)-[0-9a-f]{8}\.safetensors")
 
@@ -144,12 +144,15 @@ def _check_state(raw: dict, tensors: dict[str, Entry]) -> None:
             for key in set(saved["weights"].values()):
                 use("tensor", key)
             continue
-        state = tree.decode(saved["state"], use)
-        if saved["kind"] == "optimizer":
-            parts = [state, *tree.decode(saved["slots"], use).values()]
-            _require(
-                saved["class"] and all(isinstance(p, dict) for p in parts), f"{name} is not an optimizer"
-            )
+        if saved["kind"] != "optimizer":
+            tree.decode(saved["state"], use)
+            continue
+        tree.decode(saved.get("own"), use)
+        tables = [tree.decode(saved.get("changes", {}), use)]
+        for part in saved, *saved.get("wrapped", {}).values():
+            tables += [tree.decode(part["state"], use), tree.decode(part.get("attributes", {}), use)]
+            tables += tree.decode(part["slots"], use).values()
+        _require(saved["class"] and all(isinstance(t, dict) for t in tables), f"{name} is not an optimizer")
 
 
 def _parse(raw: dict, partial: bool) -> Manifest:
@@ -184,7 +187,8 @@ def loads(data: bytes, where: str, partial: bool = False) -> Manifest:
             raise CheckpointError(
                 f"{where} has format version {raw['version']}, and this LiBai reads {VERSION}. Upgrade LiBai."
             )
-        _require(raw["version"] == VERSION, f"its version is {raw['version']!r:.20}")
+        # Version 1 lacks only keys of optimizers and schedulers, which are read with defaults.
+        _require(raw["version"] in (1, VERSION), f"its version is {raw['version']!r:.20}")
         return _parse(raw, partial)
     except KeyError as error:
         raise DamagedCheckpointError(f"{where} is not a valid manifest: {error} is missing.") from None

@@ -43,17 +43,21 @@ def dtype_name(key: str, value: Any) -> str:
 
 
 def _view(local: flow.Tensor) -> np.ndarray:
-    if local.dtype != flow.bfloat16:
+    if local.dtype != flow.bfloat16 and local.device == flow.device("cpu"):
         return local.numpy()
-    # `numpy()` would give a float32 copy. DLPack has the address, as the first field of its struct.
+    # `numpy()` would give a copy: in float32, or on this rank's "cpu:N" for a tensor that OneFlow made on "cpu:0".
+    # DLPack has the address, as the first field of its struct.
+    dtype = DTYPES[_NAMES[local.dtype]]
     capsule = flow.to_dlpack(local)
     address = ctypes.c_void_p.from_address(_capsule_pointer(capsule, b"dltensor")).value
     assert address
-    strides = [2 * stride for stride in local.stride()]
-    span = 2 + sum((size - 1) * stride for size, stride in zip(local.shape, strides, strict=True))
+    strides = [dtype.itemsize * stride for stride in local.stride()]
+    span = dtype.itemsize + sum(
+        (size - 1) * stride for size, stride in zip(local.shape, strides, strict=True)
+    )
     memory: Any = (ctypes.c_char * span).from_address(address)
     memory.owner = capsule
-    return np.ndarray(tuple(local.shape), DTYPES["BF16"], memory, strides=strides)
+    return np.ndarray(tuple(local.shape), dtype, memory, strides=strides)
 
 
 class DeviceArray:

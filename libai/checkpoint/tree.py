@@ -32,6 +32,10 @@ def encode(value: Any, path: str, tensors: dict[str, Any], depth: int = 0) -> An
     if isinstance(value, np.ndarray | flow.Tensor):
         while path in tensors:
             path += "'"
+        if isinstance(value, flow.Tensor) and value.is_global and flow.sbp.partial_sum in value.sbp:
+            # A sum over a split tensor is one, and its owner should not have to know.
+            summed = [flow.sbp.broadcast if sbp == flow.sbp.partial_sum else sbp for sbp in value.sbp]
+            value = value.detach().to_global(sbp=summed)
         tensors[path] = value
         kind = "array" if isinstance(value, np.ndarray) else "global" if value.is_global else "tensor"
         return {"$": kind, "value": path}

@@ -1,6 +1,7 @@
 """The trainer that builds everything from a config. Override any `build_*` method to change one part."""
 
 import copy
+import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from libai import models, optim, parallel, scheduler
 from libai.checkpoint import Checkpointer
+from libai.checkpoint.hooks import restore_hook
 from libai.config import instantiate, try_get_key
 from libai.config.check import with_defaults
 from libai.data import DistTensorData, Instance
@@ -33,7 +35,7 @@ from libai.layers.adopt import adopt
 from libai.layers.initializers import layout_independent_init
 from libai.layers.recompute import recompute_eagerly
 from libai.models.utils.graph_parts import recomputed_blocks
-from libai.optim.update import create_moments
+from libai.optim.prepare import prepare_optimizer
 from libai.runtime import flow, nn
 from libai.tokenizer import build_tokenizer
 from libai.tokenizer.build import fit_vocabulary
@@ -87,7 +89,9 @@ class DefaultTrainer(TrainerBase):
         check_model(self.model, plan)
         self.optimizer = self.build_optimizer(cfg, self.model)
         check_training_memory(self.model, self.optimizer, plan.use_graph)
-        create_moments(self.optimizer)
+        prepare_optimizer(
+            self.optimizer, self.model, functools.partial(self.build_optimizer, cfg, self.model)
+        )
         self.lr_scheduler = self.build_lr_scheduler(cfg, self.optimizer)
 
         self.graph_train = self.graph_eval = None
@@ -136,7 +140,7 @@ class DefaultTrainer(TrainerBase):
         named = self._named_hooks()
         for name, state in self._hook_states.items():
             if name in named:
-                named[name].load_state_dict(state)
+                restore_hook(named[name], state)
             else:
                 logger.warning("The checkpoint has the state of a hook %s, which this run lacks.", name)
         self._hook_states = {}

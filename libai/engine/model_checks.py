@@ -8,7 +8,10 @@ from typing import Any
 from libai import parallel
 from libai.engine.plan import RunPlan
 from libai.errors import ConfigError, ModelError
-from libai.optim.update import trainable_parameters, update_sbp
+from libai.optim.contents import parts_of
+from libai.optim.needs import needs_of
+from libai.optim.state import state_bytes
+from libai.optim.update import trainable_parameters
 from libai.parallel import shards
 from libai.pipeline.sequential import PipelineLayer
 from libai.runtime import flow, nn
@@ -48,8 +51,6 @@ def check_model(model: nn.Module, plan: RunPlan) -> None:
 
 def check_training_memory(model: nn.Module, optimizer: Any, use_graph: bool) -> None:
     """Log what each rank will hold, and refuse a model whose gradients and optimizer state will not fit."""
-    momentum = any("momentum" in group and group["momentum"] for group in optimizer.param_groups)
-    slots = 2 if isinstance(optimizer, flow.optim.Adam | flow.optim.AdamW) else int(momentum)
     copies = 2 if use_graph else 1  # a graph has its own, and the buffers that it hands them over in
     trained, own = trainable_parameters(optimizer), parallel.get_rank()
 
@@ -61,11 +62,15 @@ def check_training_memory(model: nn.Module, optimizer: Any, use_graph: bool) -> 
             "parameters": sum(count(p, p.sbp) for p in model.parameters()),
             "weights": sum(count(p, p.sbp) * shards.element_size(p.dtype) for p in model.parameters()),
             "gradients": copies * sum(count(p, p.sbp) * shards.element_size(p.dtype) for p in trained),
-            "optimizer state": slots
-            * sum(count(p, update_sbp(p)) * shards.element_size(p.dtype) for p in trained),
+            "optimizer state": state_bytes(optimizer, own),
         }
     )
     logger.info("Estimated memory per rank, before activations:\n  %s", "\n  ".join(_memory_lines(held)))
+    if any(needs_of(part).initial_state is None for part in parts_of(optimizer).values()):
+        logger.info(
+            "%s has no `initial_state` method, so the estimate leaves out its own state.",
+            type(optimizer).__name__,
+        )
     if parallel.get_mesh().device_type == "cpu":
         here = [held[rank] for rank in parallel.ranks_on_this_host()]
         needs = {part: sum(rank[part] for rank in here) for part in ("gradients", "optimizer state")}

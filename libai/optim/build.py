@@ -6,7 +6,9 @@ from typing import Any
 
 from libai.config import instantiate
 from libai.errors import ConfigError, ModelError
-from libai.runtime import nn
+from libai.optim.contents import parts_of
+from libai.runtime import nn, private
+from libai.runtime.optimizers import options_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +26,13 @@ def build_optimizer(cfg: Any, model: nn.Module) -> Any:
             "optim.params must be a lazy call that takes `model`, such as "
             f"LazyCall(get_default_optimizer_params)(), not {cfg['params']!r}."
         )
+    groups = params if isinstance(params, list | tuple) else ()
+    given = {key for group in groups if isinstance(group, dict) for key in options_of(group)}
     optimizer = instantiate(cfg, params=params)
     # OneFlow keeps any key in a group, so a misspelt option would have no effect and raise nothing.
-    known = {*optimizer._default_options, "clip_grad_max_norm", "clip_grad_norm_type"}
-    if unknown := sorted({key for group in optimizer.param_groups for key in group.options} - known):
+    known = {"clip_grad_max_norm", "clip_grad_norm_type"}
+    known.update(key for part in parts_of(optimizer).values() for key in getattr(part, "defaults", ()))
+    if unknown := sorted(given - known):
         logger.warning(
             "optim.params sets %s, which %s does not declare; its options are %s.",
             unknown,
@@ -40,8 +45,15 @@ def build_optimizer(cfg: Any, model: nn.Module) -> Any:
 def _norm_types() -> tuple[type, ...]:
     from libai.layers import LayerNorm, RMSLayerNorm
 
-    batch = nn.modules.batchnorm._NormBase, nn.modules.batchnorm_fused._FusedNormBase  # instance norms too
-    return LayerNorm, RMSLayerNorm, nn.LayerNorm, nn.RMSLayerNorm, nn.RMSNorm, nn.GroupNorm, *batch
+    return (
+        LayerNorm,
+        RMSLayerNorm,
+        nn.LayerNorm,
+        nn.RMSLayerNorm,
+        nn.RMSNorm,
+        nn.GroupNorm,
+        *private.BATCH_NORMS,
+    )
 
 
 def _clip_options(max_norm: float | None, norm_type: float | None) -> Group:
@@ -104,9 +116,11 @@ def get_default_optimizer_params(
 
     if unknown := sorted(set(overrides) - names):
         leaves = sorted(name for name in names if "." not in name)
-        raise ConfigError(
-            f"optim.params.overrides names {unknown}, which the model does not have. "
-            f"Use a parameter's full dotted name, or one of the leaf names {leaves}."
+        logger.warning(
+            "optim.params.overrides names %s, which the model does not have, so that has no effect. "
+            "Use a parameter's full dotted name, or one of the leaf names %s.",
+            unknown,
+            leaves,
         )
     if not groups:
         raise ModelError("The model has no parameter that requires a gradient, so there is nothing to train.")

@@ -12,6 +12,7 @@ from libai.errors import ConfigError, DataError, TrainingError
 from libai.layers.adopt import adopt, map_tensors, moved
 from libai.layers.initializers import layout_independent_init
 from libai.models.contract import mean_over_ranks
+from libai.optim.history import updates_done
 from libai.optim.update import apply_gradients
 from libai.parallel import shards
 from libai.parallel.mesh import Mesh, assign_layers, divisors, positive_int
@@ -142,7 +143,7 @@ class PipelineLayer(nn.Module):
         self.train()
         self._runner = self._runner or Runner(self)
         # Dropout goes by the sample's number. The optimizer's count gives it, as a checkpoint restores that.
-        first_sample = optimizer._state["step"] * len(inputs)
+        first_sample = updates_done(optimizer) * len(inputs)
         loss = mean_over_ranks(self._runner(batches, self._seed, first_sample))["loss"]
         if not np.isfinite(norm := apply_gradients(optimizer)):
             raise TrainingError(f"The gradient norm is {norm} at a loss of {loss}, so nothing was updated.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import oneflow as flow
 
-from libai.runtime import cuda_ops, norms
+from libai.runtime import cuda_ops, missing_ops, norms, optimizers
 
 # Functions that run before every optimizer's `step`, and may refuse it by raising.
 step_guards: set[Callable[[], None]] = set()
@@ -18,6 +18,8 @@ def install() -> None:
     _seed_cuda_only_with_a_gpu()
     cuda_ops.install()
     norms.install()
+    missing_ops.install()
+    optimizers.install()
     _guard_optimizer_steps()
     _leave_adding_a_tuple_to_the_tuple()
 

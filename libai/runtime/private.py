@@ -17,11 +17,20 @@ _layer_norm, _layer_norm_affine = flow._C.layer_norm, flow._C.layer_norm_affine 
 
 # OneFlow exports the base class of its schedulers under this name only.
 LRScheduler = flow.optim.lr_scheduler._LRScheduler
+# While an instance made with False lives, a backward pass leaves gradients as partial sums.
+GradientSyncMode = flow._oneflow_internal.GlobalParamGradSyncMode
+# The base classes of the batch and instance norms, which have no public name.
+BATCH_NORMS = nn.modules.batchnorm._NormBase, nn.modules.batchnorm_fused._FusedNormBase
 
 
 def wait_for_ops() -> None:
     """Sleep until this rank's queued ops have run. `Tensor.numpy()` would spin on a core instead."""
     flow._oneflow_internal.eager.Sync()
+
+
+def scheduled_rates(scheduler: Any) -> list[float]:
+    """The rates that a scheduler set last. Not every scheduler has the public `get_last_lr`."""
+    return getattr(scheduler, "_last_lr", [])
 
 
 def cuda_memory_used() -> int:

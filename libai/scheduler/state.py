@@ -9,7 +9,8 @@ import math
 from typing import Any
 
 from libai.errors import CheckpointError
-from libai.runtime import flow
+from libai.optim.history import history_of
+from libai.runtime import flow, private
 
 logger = logging.getLogger(__name__)
 _Plateau = flow.optim.lr_scheduler.ReduceLROnPlateau
@@ -21,8 +22,8 @@ def _rates(scheduler: Any) -> list[float]:
 
 
 def _set_rates(scheduler: Any, rates: list[float]) -> None:
-    if rates:
-        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+    if rates:  # a group that was added after the scheduler was built may have none
+        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=False):
             group["lr"] = rate
 
 
@@ -52,7 +53,40 @@ def scheduler_state(scheduler: Any) -> dict[str, Any]:
             f"The scheduler {name} cannot be saved. Derive it from one of OneFlow's, "
             "or give it state_dict() and load_state_dict()."
         )
+    elif hasattr(scheduler, "optimizer"):
+        state["edits"] = _edits(scheduler)
     return state
+
+
+def _edits(scheduler: Any) -> list[dict[str, Any]]:
+    """The groups whose next rate, or base rate in the scheduler, is one that a hook has set."""
+    history, edits = history_of(scheduler.optimizer), []
+    groups, bases = scheduler.optimizer.param_groups, getattr(scheduler, "base_lrs", [])
+    for index, (group, rate) in enumerate(zip(groups, private.scheduled_rates(scheduler), strict=False)):
+        first = history.first_rate(
+            group
+        )  # None for a group that was added later, which has no base rate either
+        base = bases[index] if index < len(bases) else first
+        if base != first or group["lr"] != rate:
+            edits.append({"group": index, "first": first and float(first), "base": base and float(base)})
+    return edits
+
+
+def _replay_with_edits(scheduler: Any, state: dict[str, Any]) -> None:
+    """A hook's edits hold unless the config now gives that group another rate."""
+    groups = scheduler.optimizer.param_groups if state.get("edits") else []
+    edits = [
+        edit
+        for edit in state.get("edits", ())
+        if edit["group"] < len(groups)
+        and history_of(scheduler.optimizer).first_rate(groups[edit["group"]]) == edit["first"]
+    ]
+    for edit in edits:
+        if edit["base"] != edit["first"] and edit["group"] < len(scheduler.base_lrs):
+            scheduler.base_lrs[edit["group"]] = edit["base"]
+    _replay(scheduler, state["last_step"])
+    for edit in edits:
+        groups[edit["group"]]["lr"] = state["rates"][edit["group"]]
 
 
 def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
@@ -70,7 +104,7 @@ def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
     elif step is None or isinstance(scheduler, _Plateau) or not hasattr(scheduler, "last_step"):
         logger.warning("The checkpoint's scheduler state does not fit %s, which starts afresh.", name)
     else:
-        _replay(scheduler, step)
+        _replay_with_edits(scheduler, state)
     if _rates(scheduler) != saved:
         logger.warning(
             "The schedule has changed since the checkpoint: the next learning rates are %s, not %s.",
@@ -86,6 +120,6 @@ def _replay(scheduler: Any, step: int) -> None:
         _set_rates(scheduler, getattr(scheduler, "base_lrs", []))
     else:
         # Loading the optimizer may have overwritten the rates that the scheduler last set.
-        _set_rates(scheduler, getattr(scheduler, "_last_lr", []))
+        _set_rates(scheduler, private.scheduled_rates(scheduler))
     for _ in range(step - scheduler.last_step):
         scheduler.step()

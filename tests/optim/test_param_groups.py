@@ -54,8 +54,10 @@ def test_clipping_is_never_silently_off():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(ConfigError, match=r"\['bais'\].*\['bias', 'weight'\]"):
-        get_default_optimizer_params(nn.Linear(2, 2), overrides={"bais": {"lr": 1.0}})
+    with logged(logging.WARNING) as warnings:
+        groups = options_by_name(nn.Linear(2, 2), overrides={"bais": {"lr": 1.0}, "bias": {"lr": 2.0}})
+    assert "['bais']" in warnings[0] and "['bias', 'weight']" in warnings[0]
+    assert groups == [(["weight"], {}), (["bias"], {"lr": 2.0})]
     with pytest.raises(ModelError, match="nothing to train"):
         get_default_optimizer_params(nn.ReLU())
     params = LazyCall(get_default_optimizer_params)(overrides={"bias": {"learning_rate": 1.0}})

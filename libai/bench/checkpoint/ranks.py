@@ -46,7 +46,7 @@ def build_state(sizes: Sizes) -> tuple[nn.Module, Any]:
     for parameter in model.parameters():
         like = dict(dtype=dtype, placement=parameter.placement, sbp=parameter.sbp)
         for slot in "exp_avg", "exp_avg_sq":
-            optimizer._state[parameter][slot] = _RANDOM(flow.empty(parameter.shape, **like))
+            optimizer.state[parameter][slot] = _RANDOM(flow.empty(parameter.shape, **like))
     return model, optimizer
 
 

@@ -29,7 +29,10 @@ class HookBase:
         pass
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run must get back, as JSON values. The trainer saves it in each checkpoint."""
+        """What a resumed run must get back: numbers, strings and tensors, in lists and dicts.
+
+        The trainer saves it in each checkpoint.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ class LRScheduler(HookBase):
         storage = self.trainer.storage
         tensors: Counter[float] = Counter()
         for group in optimizer.param_groups:
-            tensors[group["lr"]] += len(group.parameters)
+            tensors[group["lr"]] += len(group["params"])
         storage.put_scalar("lr", tensors.most_common(1)[0][0], smoothing_hint=False)
         if isinstance(scheduler, flow.optim.lr_scheduler.ReduceLROnPlateau):
             scheduler.step(storage.history("total_loss").latest())

@@ -183,7 +183,8 @@ class GraphBase(nn.Graph):
         logger.info("Compiling the %s graph for %s", "training" if self.is_train else "evaluation", seen)
         _warn_of_hooks(self.model.to(nn.Module))
         graph = self
-        if self._graphs:
+        # A parameter that was thawed after this graph was built has no buffer for its gradient here.
+        if self._graphs or (self.is_train and not {*trained} <= {id(p) for p in self.gradients.owners}):
             args, kwargs = self._arguments
             graph = type(self).__new__(type(self))
             graph.__dict__["_shared_gradients"] = self.gradients.to(nn.Module) if self.is_train else None
