@@ -91,21 +91,23 @@ xavier_normal = Normal()
 
 
 def initialize(tensor: flow.Tensor, init_method: InitMethod) -> flow.Tensor:
-    """Run any `init_method` on a global tensor: on the whole of it, under its own seed, then slice."""
+    """Run any `init_method` on the whole tensor, under a seed of its own, and keep this rank's shard."""
     if not _drawing.get():
         return tensor
     if isinstance(init_method, Normal):
         return init_method(tensor)
     seed, slices = _next_seed(), shards.local_slices(tensor)
     if slices is not None:
-        whole = flow.zeros(
-            tuple(tensor.shape), dtype=flow.float64 if tensor.dtype == flow.float64 else flow.float32
-        )
+        local = tensor.detach() if tensor.is_local else tensor.detach().to_local()
+        dtype = flow.float64 if tensor.dtype == flow.float64 else flow.float32
+        # A rank that holds the whole tensor anyway fills it where it lies, and needs no second copy.
+        in_place = local.shape == tensor.shape and local.dtype == dtype and not local.is_cuda
+        whole = local.detach().zero_() if in_place else flow.zeros(tuple(tensor.shape), dtype=dtype)
         seed_generators("parameter", seed)
         with flow.no_grad():
             init_method(whole)
-        local = tensor.detach().to_local()
-        local.copy_(whole[slices].contiguous().to(local.device, local.dtype))
+        # Even in place this copy is needed, since `whole.data = ...` gives `whole` other memory.
+        local.copy_(whole if in_place else whole[slices].contiguous().to(local.device, local.dtype))
     seed_generators("after parameter", seed)  # also on the ranks that drew nothing
     return tensor
 

@@ -248,3 +248,16 @@ def test_split_backward_postpones_the_weight_gradient_only():
     with pytest.raises(TrainingError, match="no weight gradients"):
         WeightGradStore.pop()
     check(layers.SplitBWLinear(12, 7), ref.linear, dict(x=X))  # and outside a schedule it is ordinary
+
+
+def test_any_initialiser_fills_a_whole_table_where_it_lies():
+    given = []
+    table = layers.Embedding(5, 3, init_method=lambda w: given.append(nn.init.constant_(w, 0.25)))
+    assert (dist.tton(table.weight) == 0.25).all()
+    given[0].fill_(7)
+    assert (dist.tton(table.weight) == 7).all()
+
+    def rebind(w):
+        w.data = w + 2  # from zeros
+
+    assert (dist.tton(layers.Embedding(5, 3, init_method=rebind).weight) == 2).all()
