@@ -38,6 +38,10 @@ _ACTIVATIONS = {
 
 
 def build_activation(activation: str | None) -> nn.Module:
+    """The activation of that name, as a module that works element by element. None gives the identity.
+
+    The names are relu, gelu (exact), gelu_tanh, leaky_relu, squared_relu, silu, tanh and quick_gelu.
+    """
     if not activation:
         return nn.Identity()
     if activation not in _ACTIVATIONS:

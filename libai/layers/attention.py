@@ -22,21 +22,38 @@ KeyValue = tuple[flow.Tensor, flow.Tensor]
 
 
 class AttnMaskType(enum.Enum):
+    """`padding` attention follows the mask alone. `causal` self attention also never looks ahead."""
+
     padding = 1
     causal = 2
 
 
 class MultiheadAttention(nn.Module):
-    """Self or cross attention on [batch, length, hidden].
+    """Self or cross attention, with the original LiBai's arguments. For a new model, see `SelfAttention`.
 
-    `attention_mask` is [batch, 1, queries or 1, keys], with 1 where a query may look. With
-    `AttnMaskType.causal`, self attention never looks ahead, with or without a mask. `past_key_value` is
-    (keys, values), each [batch, heads, length, head_size]. The fusion and scaling flags change nothing:
-    scores are always computed in float32, which is what layer scaling makes up for.
+    Args:
+        is_cross_attention: keys and values come from `encoder_states`.
+        attention_dropout_prob, output_dropout_prob: dropout on the attention weights, and on the result.
+        init_method, output_layer_init_method: fill the weights. The second is for the last projection, and
+            defaults to the first.
+        bias_dropout_fusion, scale_mask_softmax_fusion, apply_query_key_layer_scaling: change nothing. What can be
+            fused always is, and layer scaling only makes up for half precision, which the scores never have.
+        attn_mask_type: with `AttnMaskType.causal`, self attention never looks ahead, with or without a mask.
+        layer_idx: the layer's number, which chooses its pipeline stage.
+        bias: whether the projections have biases.
+        num_key_value_heads: groups of query heads share keys and values.
+        head_size: the default is hidden_size / num_attention_heads.
+        scale_attention: divides the scores by sqrt(head_size).
+        rotary_base: turns queries and keys by their positions, as `Rotary` does.
+        allow_uneven_heads: accepts heads that do not divide among the tensor ranks. The projections are still
+            split, but every rank attends with all heads.
 
-    With `num_key_value_heads`, groups of query heads share keys and values. `rotary_base` turns queries and
-    keys by their positions. Heads that do not divide among the tensor ranks are refused, unless
-    `allow_uneven_heads`: then only the projections are split.
+    Shapes:
+        hidden_states: [batch, length, hidden_size]. The result has the same shape.
+        encoder_states: [batch, keys, hidden_size].
+        attention_mask: [batch or 1, 1, length or 1, keys], with 1 where a query may look.
+        past_key_value: the pair (keys, values), each [batch, key-value heads, earlier positions, head_size].
+            With `use_cache` the layer returns (result, that pair with the new positions added).
     """
 
     def __init__(

@@ -9,6 +9,7 @@ from libai.utils.checks import check_probability
 def drop_path(
     x: flow.Tensor, drop_prob: float = 0.5, training: bool = False, scale_by_keep: bool = True
 ) -> flow.Tensor:
+    """`DropPath` as a function. It returns `x` [batch, ...] unchanged unless `training`."""
     if not training or drop_prob == 0:
         return x
     ones = (
@@ -19,6 +20,13 @@ def drop_path(
 
 
 class DropPath(nn.Module):
+    """In training, zeroes whole samples of `x` [batch, ...]. The same samples are dropped on any layout.
+
+    Args:
+        drop_prob: each sample's chance of being dropped.
+        scale_by_keep: divides the other samples by 1 - drop_prob, which keeps the mean.
+    """
+
     def __init__(self, drop_prob: float = 0.0, scale_by_keep: bool = True) -> None:
         super().__init__()
         self.drop_prob = check_probability("drop_prob", drop_prob)

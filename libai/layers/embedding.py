@@ -18,10 +18,17 @@ from libai.runtime import flow, nn, private
 
 
 class Embedding(nn.Module):
-    """A table that every tensor rank holds whole. Row `padding_idx` starts at zero and gets no gradient.
+    """A table of vectors [num_embeddings, embedding_dim] that every tensor rank holds whole.
 
-    `amp_enabled` keeps the looked-up rows in half precision in a CUDA graph with AMP. `id_name` begins
-    the message about an id outside the table.
+    Args:
+        padding_idx: this row starts at zero and gets no gradient.
+        init_method: fills the table.
+        amp_enabled: keeps the looked-up rows in half precision in a CUDA graph with mixed precision.
+        layer_idx: the layer's number, which chooses its pipeline stage.
+        id_name: what the error about an id outside the table calls that id.
+
+    Shapes:
+        input_ids: integers of any shape. The result has one more axis, of size embedding_dim.
     """
 
     _tensor_sbp = sharding.WHOLE
@@ -71,13 +78,18 @@ class Embedding(nn.Module):
 
 
 class VocabEmbedding(Embedding):
-    """A table whose rows are split among tensor ranks. The vocabulary need not divide."""
+    """An `Embedding` whose rows are split among the tensor ranks. Their number need not divide."""
 
     _tensor_sbp = flow.sbp.split(0)
 
 
 class SinePositionalEmbedding(nn.Module):
-    """Fixed position codes: sines in the even columns, cosines in the odd."""
+    """Fixed position codes, with sines in the even columns and cosines in the odd. It lies on the first stage.
+
+    Shapes:
+        position_ids: integers below num_embeddings, of any shape. The result has one more axis, of size
+            embedding_dim.
+    """
 
     def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
         super().__init__()
@@ -98,7 +110,19 @@ def _pair(size: int | Sequence[int]) -> tuple[int, int]:
 
 
 class PatchEmbedding(nn.Module):
-    """[batch, channels, height, width] to [batch, patches, embed_dim], or to a grid if not `flatten`."""
+    """Cuts images into patches that do not overlap, and projects each patch to a vector.
+
+    Args:
+        img_size, patch_size: one number, or (height, width).
+        in_chans: the number of channels.
+        norm_layer: is called with `embed_dim`, and gives a module to apply to the result.
+        flatten: lists the patches row by row, instead of keeping their grid.
+        layer_idx: the layer's number, which chooses its pipeline stage.
+
+    Shapes:
+        x: [batch, in_chans, height, width].
+        Returns [batch, num_patches, embed_dim], or without `flatten` [batch, embed_dim, *grid_size].
+    """
 
     def __init__(
         self,

@@ -30,7 +30,18 @@ class _Norm(nn.Module):
 
 
 class LayerNorm(_Norm):
-    """With `bias=False` the bias stays in the state dict, frozen at zero."""
+    """Gives the last axes a mean of 0 and a variance of 1, and then applies a learned scale and shift.
+
+    Args:
+        normalized_shape: the sizes of those axes.
+        eps: is added to the variance.
+        elementwise_affine: whether there is a scale and shift.
+        bias: with False the shift stays in the state dict, frozen at zero.
+        layer_idx: the layer's number, which chooses its pipeline stage.
+
+    Shapes:
+        x: [..., *normalized_shape]. The result has the same shape.
+    """
 
     def __init__(
         self,
@@ -56,7 +67,16 @@ class LayerNorm(_Norm):
 
 
 class RMSLayerNorm(_Norm):
-    """Scales the last axis by its root mean square, without centring or bias."""
+    """Divides the last axis by its root mean square, and then applies a learned scale.
+
+    Args:
+        normalized_shape: the size of that axis.
+        eps: is added to the mean square.
+        layer_idx: the layer's number, which chooses its pipeline stage.
+
+    Shapes:
+        hidden_states: [..., normalized_shape]. The result has the same shape.
+    """
 
     def __init__(self, normalized_shape: int | Sequence[int], eps: float = 1e-6, layer_idx: int = 0) -> None:
         super().__init__(normalized_shape, eps, layer_idx)

@@ -46,10 +46,17 @@ def product_and_bias(result: Any) -> tuple[flow.Tensor, flow.Tensor | None]:
 
 
 class Linear1D(nn.Module):
-    """y = x W^T + b, with W of shape [out_features, in_features].
+    """y = x W^T + b, with W of shape [out_features, in_features]. `Linear` is the same class.
 
-    `parallel="col"` splits the outputs among tensor ranks and "row" the inputs, so a "col" layer followed
-    by a "row" one communicates once. With `skip_bias_add` the layer returns (x W^T, b).
+    Args:
+        parallel: "col" splits the outputs among the tensor ranks, "row" splits the inputs, and "data" splits
+            neither. A "col" layer that is followed by a "row" layer needs only one exchange between ranks.
+        init_method: fills W. The bias starts at zero.
+        skip_bias_add: return the pair (x W^T, b), so that the caller can add the bias in a fused kernel.
+        layer_idx: the layer's number, which chooses its pipeline stage. The input is moved there.
+
+    Shapes:
+        x: [..., in_features]. Returns [..., out_features]. Whatever the split, these are the whole sizes.
     """
 
     _transposed = True
@@ -95,10 +102,10 @@ Linear = Linear1D
 
 
 class SplitBWLinear(Linear1D):
-    """A linear layer whose weight gradient can wait in the `WeightGradStore`, as every `Linear`'s can."""
+    """A `Linear` under DualPipe's name. The weight gradient of every `Linear` can wait in the `WeightGradStore`."""
 
 
 class Conv1D(Linear1D):
-    """A linear layer whose weight is [in_features, out_features], as in GPT-2's published weights."""
+    """A `Linear` whose weight is [in_features, out_features], as in GPT-2's published weights."""
 
     _transposed = False

@@ -9,7 +9,16 @@ from libai.runtime import flow, nn
 
 
 class LMLogits(nn.Module):
-    """Scores on the last stage, split by vocabulary among tensor ranks."""
+    """Scores each token of a vocabulary, with a weight that it is given. It lies on the last pipeline stage.
+
+    Args:
+        bias: whether a learned bias [vocab_size] is added.
+
+    Shapes:
+        input: [..., hidden].
+        word_embeddings: [vocab_size, hidden], usually the token embedding's weight, from any stage.
+        Returns [..., vocab_size], split by vocabulary among the tensor ranks.
+    """
 
     def __init__(self, vocab_size: int, bias: bool = False) -> None:
         super().__init__()
@@ -21,7 +30,10 @@ class LMLogits(nn.Module):
         return kernels.bias_add(logits, self.bias)
 
     def loss(self, input: flow.Tensor, word_embeddings: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
-        """The cross-entropy of each token's scores; 0 where the label is negative."""
+        """The cross-entropy of each token, in the shape of `labels`. It is 0 where the label is negative.
+
+        Where it can, this runs a fused kernel that never holds all of the logits.
+        """
         mesh = parallel.get_mesh()
         # The fused kernel needs the whole vocabulary. It also makes the weight's gradient in the forward pass,
         # and a pipeline would hold one for each micro-batch on its way.

@@ -12,10 +12,23 @@ from libai.utils.checks import check_probability
 
 
 class MLP(nn.Module):
-    """Linear, activation, linear, dropout; plus `residual`, if that is given.
+    """Linear, activation, linear, dropout, with the original LiBai's arguments. For a new model, see `FeedForward`.
 
-    If `gated`, the activation is of `dense_h_to_gate`, and multiplies `dense_h_to_4h`; with "silu" that is
-    SwiGLU. The fusion flags change nothing: what can be fused always is.
+    Args:
+        ffn_hidden_size: the inner width, which is split among the tensor ranks.
+        output_dropout_prob, activation_dropout_prob: dropout on the result, and after the activation.
+        init_method, output_layer_init_method: fill the weights. The second is for the last layer, and defaults
+            to the first.
+        bias_gelu_fusion, bias_dropout_fusion: change nothing. What can be fused always is.
+        layer_idx: the layer's number, which chooses its pipeline stage.
+        bias: whether the linear layers have biases.
+        activation: a name that `build_activation` knows.
+        gated: the activation is applied to a second projection, `dense_h_to_gate`, and multiplies the first.
+            With "silu" that is SwiGLU.
+
+    Shapes:
+        hidden_states: [..., hidden_size]. The result has the same shape.
+        residual: the same shape. It is added to the result in the kernel that adds the bias.
     """
 
     def __init__(

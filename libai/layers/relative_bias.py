@@ -11,10 +11,18 @@ from libai.runtime import flow, nn, private
 
 
 class RelativePositionBias(nn.Module):
-    """A learned score for each head and bucket of distances.
+    """A learned score for each head and each bucket of distances between query and key.
 
-    Near distances have a bucket each, and farther ones share buckets that widen up to `max_distance`. If
-    `bidirectional`, half of the buckets are for the keys that follow the query.
+    Near distances have a bucket each, and farther ones share buckets that grow wider.
+
+    Args:
+        max_distance: all distances from this one on share the last bucket.
+        bidirectional: half of the buckets are for the keys that follow the query.
+        init_method: fills the table [num_buckets, num_heads].
+        layer_idx: chooses the pipeline stage that holds the table.
+
+    Shapes:
+        It is called with the numbers of queries and keys, and returns [1, num_heads, queries, keys].
     """
 
     def __init__(
@@ -48,7 +56,7 @@ class RelativePositionBias(nn.Module):
 
     def forward(self, queries: int, keys: int, layer_idx: int | None = None) -> flow.Tensor:
         """[1, heads, queries, keys], with the last query at the last key, on the stage of `layer_idx`."""
-        # Another stage borrows the table, which is far smaller than the bias.
+        # The table lives on one stage and is sent to the others, because it is far smaller than the bias.
         table = sharding.to_stage(self.weight, self.layer_idx if layer_idx is None else layer_idx)
         table = sharding.gather_weight(table)
         offsets = arange(keys, table).reshape(1, keys) - arange(queries, table).reshape(queries, 1)

@@ -1,4 +1,4 @@
-"""The one transformer block that all models share."""
+"""The transformer block of the original LiBai, whose variants are chosen by arguments."""
 
 import functools
 from typing import Any
@@ -16,12 +16,30 @@ from libai.utils.checks import check_probability
 
 
 class TransformerLayer(nn.Module):
-    """Pre-norm self attention, cross attention if `is_decoder`, and an MLP, on [batch, length, hidden].
+    """The original LiBai's block: pre-norm self attention, optional cross attention, and an MLP.
 
-    With `apply_residual_post_layernorm` each residual is taken after its norm, so that a stack with a final
-    norm is a post-norm transformer whose first norm is the embeddings'; `input_dropout_prob` follows that norm.
-    With `use_cache` the layer returns (output, cache); the cache holds self attention's keys and values, then
-    cross attention's. `norm` is "layer" or "rms". The other keywords are `MultiheadAttention`'s and `MLP`'s.
+    GPT, BERT, T5 and ViT are built on it. For a new model, compose a `Block` from its parts instead.
+
+    Args:
+        is_decoder: adds cross attention to `encoder_states`. It does not make self attention causal;
+            `attn_mask_type` does.
+        drop_path_prob: the chance that a sample skips a branch.
+        apply_residual_post_layernorm: each residual is taken after its norm. A stack of such blocks with a final
+            norm is a post-norm transformer, in which the first block's first norm is that of the embeddings.
+        layer_idx: the layer's number, which chooses its pipeline stage.
+        norm: "layer" or "rms".
+        input_dropout_prob: dropout after the first norm.
+        The other arguments go to `MultiheadAttention` and `MLP`, which describe them.
+
+    Shapes:
+        hidden_states: [batch, length, hidden_size]. The result has the same shape.
+        encoder_states: [batch, encoder length, hidden_size].
+        attention_mask, encoder_attention_mask: [batch or 1, 1, length or 1, keys], with 1 where a query may look.
+        past_key_value: the keys and values of self attention, and then those of cross attention, each
+            [batch, heads, positions, head_size]. With `use_cache` the block returns (result, the new such tuple).
+        positions: integers [batch or 1, length], for the rotary positions.
+        position_bias: [1, heads, length, keys], which is added to the scores of self attention.
+        cache: a `KeyValueCache`, which does the work of `past_key_value` without copying the past.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """BERT: a bidirectional encoder, with heads for masked tokens, sentence order and classes."""
 
+import logging
 from typing import Any
 
 from libai.config import configurable
@@ -15,7 +16,7 @@ from libai.layers import (
     build_activation,
 )
 from libai.layers.adopt import runs_as
-from libai.layers.class_loss import class_loss
+from libai.layers.class_loss import check_problem_type, class_loss
 from libai.layers.initializers import InitMethod
 from libai.models.utils.heads import class_head, class_outputs, lm_outputs
 from libai.models.utils.keywords import arguments_in, keywords_from, name_unread
@@ -23,8 +24,9 @@ from libai.models.utils.sequences import check_ids, kernel_mask, position_rows, 
 from libai.models.utils.weight_init import block_init_methods, init_method_normal
 from libai.parallel.sharding import gather_weight
 from libai.runtime import flow, nn
+from libai.utils.logger import log_first_n
 
-HEAD_KEYS = "add_binary_head", "num_labels", "classifier_dropout"
+HEAD_KEYS = "add_binary_head", "num_labels", "classifier_dropout", "problem_type"
 
 
 class BertEmbeddings(nn.Module):
@@ -70,6 +72,15 @@ class BertEmbeddings(nn.Module):
         return self.embedding_dropout(x + added)
 
 
+class BertExtendedAttnMask(nn.Module):
+    """A padding mask [batch, length] as its outer product [batch, 1, length, length], which the blocks take."""
+
+    def forward(self, attention_mask: flow.Tensor) -> flow.Tensor:
+        if attention_mask.ndim == 2:
+            attention_mask = attention_mask.unsqueeze(1) * attention_mask.unsqueeze(2)
+        return attention_mask.unsqueeze(1)
+
+
 class BertPooler(nn.Module):
     """A row's summary, made from its first token."""
 
@@ -83,10 +94,25 @@ class BertPooler(nn.Module):
 
 
 class BertModel(nn.Module):
-    """Token ids [batch, length] to (hidden states [batch, length, hidden], pooled [batch, hidden] or None).
+    """BERT's encoder. It takes a `cfg`, or the same names as arguments, and keeps them in `settings`.
 
-    The blocks are pre-norm. `apply_residual_post_layernorm=True` gives the published, post-norm BERT: the
-    first block's `input_layernorm` is then the embeddings' norm, and each later one ends the block before it.
+    Args:
+        intermediate_size: the inner width of the MLPs.
+        max_position_embeddings: the number of learned positions. Longer rows are refused.
+        num_tokentypes: the number of segments that `tokentype_ids` tell apart. With 0 they are not read.
+        add_pooling_layer: whether to summarise each row from its first token, through `pooler_activation`.
+        initializer_range: the standard deviation of the initial weights.
+        bias_gelu_fusion, bias_dropout_fusion, scale_mask_softmax_fusion, apply_query_key_layer_scaling: never
+            change a result.
+        amp_enabled: keeps the embeddings in half precision in a CUDA graph with mixed precision.
+        apply_residual_post_layernorm: True gives the published, post-norm BERT. The first block's
+            `input_layernorm` is then the norm of the embeddings, and each later one ends the block before it.
+
+    Shapes:
+        input_ids, tokentype_ids: integers [batch, length].
+        attention_mask: [batch, length] with 1 for a token and 0 for padding, or [batch, length, length].
+        position_ids: integers [batch or 1, length]. By default they count from 0.
+        Returns the pair (hidden states [batch, length, hidden_size], summary [batch, hidden_size] or None).
     """
 
     @configurable
@@ -121,6 +147,7 @@ class BertModel(nn.Module):
         self.embeddings = BertEmbeddings(
             vocab_size, hidden_size, max_position_embeddings, early_dropout, num_tokentypes, init, amp_enabled
         )
+        self.extended_attn_mask = BertExtendedAttnMask()
         self.encoders = nn.ModuleList(
             TransformerLayer(
                 hidden_size,
@@ -158,7 +185,13 @@ class BertModel(nn.Module):
         tokentype_ids: flow.Tensor | None = None,
         position_ids: flow.Tensor | None = None,
     ) -> tuple[flow.Tensor, flow.Tensor | None]:
-        mask = kernel_mask(attention_mask, input_ids)
+        if runs_as(self.extended_attn_mask, BertExtendedAttnMask):
+            # Masking the keys alone is cheaper, and differs only in the outputs at padded places.
+            mask = kernel_mask(attention_mask, input_ids)
+        else:
+            mask = self.extended_attn_mask(
+                flow.ones_like(input_ids) if attention_mask is None else attention_mask
+            )
         positions = self.positions_of(input_ids) if position_ids is None else position_ids
         x = self.embeddings(input_ids, tokentype_ids, positions)
         for layer in self.encoders:
@@ -222,8 +255,18 @@ def _require_pooler(encoder: BertModel, head: str) -> None:
 
 
 class BertForPreTraining(nn.Module):
-    """With `lm_labels` returns `lm_loss`, and with `ns_labels` `sop_loss`. Given no `lm_labels`, it returns
-    `prediction_scores` and `seq_relationship_score`. `cfg.add_binary_head=False` leaves out sentence order."""
+    """A `BertModel` built from `cfg`, with heads for masked tokens and for the order of two sentences.
+
+    `cfg.add_binary_head=False` leaves out the second head.
+
+    Shapes:
+        input_ids, attention_mask, tokentype_ids: as for `BertModel`.
+        lm_labels: integers [batch, length]. A negative label is not scored.
+        loss_mask: [batch, length], each token's weight in the loss.
+        ns_labels: [batch], each 0 or 1.
+        With `lm_labels` it returns the scalar "lm_loss", and with `ns_labels` too "sop_loss". Otherwise it returns
+        "prediction_scores" [batch, length, vocab_size] and "seq_relationship_score" [batch, 2].
+    """
 
     def __init__(self, cfg: Any) -> None:
         super().__init__()
@@ -247,11 +290,21 @@ class BertForPreTraining(nn.Module):
 
 
 class EncoderClassifier(nn.Module):
-    """A linear layer on an encoder's pooled output, with `cfg.num_labels` outputs; 1 means regression.
+    """A linear layer on an encoder's summary of each row.
 
-    Returns `cls_loss` if it is given labels. Unless it trains on them, it returns `prediction_scores`, and the
-    same tensor as `logits`.
+    Args:
+        name: the attribute that holds `encoder`.
+        cfg: `num_labels` is the number of outputs, and `classifier_dropout` the dropout before them, which
+            defaults to the encoder's. `problem_type` chooses the loss, as in `class_loss`.
+
+    Shapes:
+        input_ids, attention_mask, tokentype_ids: as for `BertModel`.
+        labels: class numbers [batch], or [batch, num_labels].
+        With labels it returns the scalar "cls_loss". Unless it is training on labels, it returns
+        "prediction_scores" [batch, num_labels], and the same tensor as "logits".
     """
+
+    problem_type: str | None = None
 
     def __init__(self, name: str, encoder: BertModel, cfg: Any) -> None:
         super().__init__()
@@ -263,6 +316,7 @@ class EncoderClassifier(nn.Module):
         self.dropout = Dropout(settings["hidden_dropout_prob"] if own_dropout is None else own_dropout)
         init = init_method_normal(settings["initializer_range"])
         self.classifier = class_head(settings["hidden_size"], self.num_labels, init, "cfg.num_labels")
+        self.problem_type = check_problem_type(cfg.get("problem_type"), self.num_labels)
 
     def forward(
         self,
@@ -273,10 +327,34 @@ class EncoderClassifier(nn.Module):
     ) -> dict[str, flow.Tensor]:
         _, pooled = getattr(self, self.encoder_name)(input_ids, attention_mask, tokentype_ids)
         scores = self.classifier(self.dropout(pooled))
-        outputs = class_outputs(scores, labels, self.training)
+        outputs = class_outputs(scores, labels, self.training, self.problem_type)
         return {**outputs, "logits": scores} if "prediction_scores" in outputs else outputs
 
 
 class BertForClassification(EncoderClassifier):
+    """A `BertModel` built from `cfg`, with a classifier. `EncoderClassifier` has the keys and shapes.
+
+    As in the original LiBai it also trains on the batches of pre-training: without `labels` it takes `ns_labels`,
+    and it ignores other fields, which it names in a warning.
+    """
+
     def __init__(self, cfg: Any) -> None:
         super().__init__("bert", BertModel(cfg), cfg)
+
+    def forward(
+        self,
+        input_ids: flow.Tensor,
+        attention_mask: flow.Tensor | None = None,
+        tokentype_ids: flow.Tensor | None = None,
+        labels: flow.Tensor | None = None,
+        **other_fields: Any,
+    ) -> dict[str, flow.Tensor]:
+        if labels is None:
+            labels = other_fields.pop("ns_labels", None)
+        if other_fields:
+            message = (
+                f"BertForClassification ignores these fields of the batch: {', '.join(other_fields)}. "
+                "It reads input_ids, attention_mask, tokentype_ids and labels."
+            )
+            log_first_n(logging.WARNING, message, key="message")
+        return EncoderClassifier.forward(self, input_ids, attention_mask, tokentype_ids, labels)

@@ -10,7 +10,7 @@ from libai.runtime import nn
 
 
 def build_model(cfg: Any) -> nn.Module:
-    """Instantiate `cfg.model`, and place whatever in it is still local."""
+    """Instantiate a config's `model`, and place its plain `oneflow.nn` layers and local parameters."""
     with layout_independent_init():
         model = instantiate(cfg)
     if not isinstance(model, nn.Module):

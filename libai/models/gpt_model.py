@@ -71,10 +71,24 @@ class Transformer(nn.Module):
 
 
 class GPTModel(nn.Module):
-    """Token ids [batch, length] to logits [batch, length, vocabulary].
+    """GPT-2, from token ids to logits. It takes a `cfg`, or the same names as arguments, and keeps them in `settings`.
 
-    `bias=False` leaves the biases out of all linear layers and norms. The published GPT-2 has
-    `activation="gelu_tanh"`. The fusion and scaling flags never change a result.
+    Args:
+        ffn_hidden_size: the inner width of the MLPs.
+        max_seq_length: the number of learned positions. Longer rows are refused.
+        initializer_range: the standard deviation of the initial weights.
+        use_scaled_init_for_output_weights: divides that by sqrt(2 * hidden_layers) in each branch's last layer.
+        apply_residual_post_layernorm: see `TransformerLayer`.
+        bias_gelu_fusion, bias_dropout_fusion, scale_mask_softmax_fusion, apply_query_key_layer_scaling: never
+            change a result.
+        amp_enabled: keeps the embeddings in half precision in a CUDA graph with mixed precision.
+        bias: with False, no linear layer or norm has a bias.
+        activation: the published GPT-2 has "gelu_tanh".
+
+    Shapes:
+        input_ids: integers [batch, length].
+        attention_mask: [batch, length] with 1 for a token and 0 for padding, or [batch, length, length].
+        Returns [batch, length, vocab_size].
     """
 
     @configurable
@@ -160,7 +174,14 @@ class GPTLoss(nn.Module):
 
 
 class GPTForPreTraining(nn.Module):
-    """Returns `lm_loss` if it is given `labels` (already shifted), else `prediction_scores`."""
+    """A `GPTModel` built from `cfg`, and its loss.
+
+    Shapes:
+        input_ids, attention_mask: as for `GPTModel`.
+        labels: integers [batch, length], already shifted: the token that each place should predict. A negative
+            label is not scored.
+        Returns {"lm_loss": a scalar} with labels, and else {"prediction_scores": [batch, length, vocab_size]}.
+    """
 
     def __init__(self, cfg: Any) -> None:
         super().__init__()

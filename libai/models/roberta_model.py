@@ -18,7 +18,11 @@ from libai.runtime import flow, nn
 
 
 class RobertaModel(BertModel):
-    """Takes `BertModel`'s arguments. Tokens are at positions `pad_token_id + 1` and up, however a row is padded."""
+    """A `BertModel`, with its arguments and shapes, whose default positions skip padding.
+
+    Args:
+        pad_token_id: the tokens of a row are at positions pad_token_id + 1 and up, wherever the row is padded.
+    """
 
     @configurable
     def __init__(self, *args: Any, pad_token_id: int = 1, **kwargs: Any) -> None:
@@ -59,7 +63,14 @@ class _RobertaLM(nn.Module):
 
 
 class RobertaForPreTraining(_RobertaLM):
-    """Predicts masked tokens. Returns `lm_loss` if it is given `lm_labels`, else `prediction_scores`."""
+    """A `RobertaModel` built from `cfg`, with a head that predicts masked tokens.
+
+    Shapes:
+        input_ids, attention_mask, tokentype_ids, position_ids: as for `BertModel`.
+        lm_labels: integers [batch, length]. A negative label is not scored.
+        loss_mask: [batch, length], each token's weight in the loss.
+        Returns {"lm_loss": a scalar} with labels, and else {"prediction_scores": [batch, length, vocab_size]}.
+    """
 
     def forward(
         self,
@@ -74,7 +85,14 @@ class RobertaForPreTraining(_RobertaLM):
 
 
 class RobertaForCausalLM(_RobertaLM):
-    """Never looks ahead. Returns `lm_loss` if it is given `labels` (already shifted), else `prediction_scores`."""
+    """A `RobertaModel` built from `cfg` that never looks ahead, with a head that predicts the next token.
+
+    Shapes:
+        input_ids, attention_mask, tokentype_ids, position_ids: as for `BertModel`.
+        labels: integers [batch, length], already shifted. A negative label is not scored.
+        loss_mask: [batch, length], each token's weight in the loss.
+        Returns {"lm_loss": a scalar} with labels, and else {"prediction_scores": [batch, length, vocab_size]}.
+    """
 
     def __init__(self, cfg: Any) -> None:
         super().__init__(cfg)
@@ -94,5 +112,7 @@ class RobertaForCausalLM(_RobertaLM):
 
 
 class RobertaForClassification(EncoderClassifier):
+    """A `RobertaModel` built from `cfg`, with a classifier. `EncoderClassifier` has the keys and shapes."""
+
     def __init__(self, cfg: Any) -> None:
         super().__init__("roberta", RobertaModel(cfg), cfg)

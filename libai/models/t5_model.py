@@ -128,11 +128,31 @@ class T5Stack(nn.Module):
 
 
 class T5Model(nn.Module):
-    """The encoder's and the decoder's token ids to logits [batch, decoder length, vocabulary].
+    """T5, from both sides' token ids to logits.
 
-    The defaults give Megatron's T5, with learned positions and biases; the keyword-only arguments give the
-    published ones. Masks are [batch, keys] or [batch, queries, keys], and the decoder never looks ahead.
-    In a pipeline the decoder's layers follow the encoder's.
+    It takes a `cfg`, or the same names as arguments, and keeps them in `settings`.
+    The defaults give Megatron's T5, with learned positions and biases; the keyword-only arguments give the published
+    models. In a pipeline the decoder's layers follow the encoder's.
+
+    Args:
+        hidden_layers, decoder_layers: the depths of encoder and decoder. The second defaults to the first.
+        max_position_embeddings: the number of learned positions, and the longest row. With relative positions it
+            may be None.
+        bias_gelu_fusion, bias_dropout_fusion, scale_mask_softmax_fusion, apply_query_key_layer_scaling: never
+            change a result.
+        amp_enabled: keeps the embeddings in half precision in a CUDA graph with mixed precision.
+        relative_attention_num_buckets, relative_attention_max_distance: with any buckets, a
+            `RelativePositionBias` takes the place of the learned positions.
+        tie_word_embeddings: the head uses the embedding's weight.
+        scale_output: divides the decoder's output by sqrt(hidden_size) before the head.
+        final_dropout_prob: dropout after the last norm of each side.
+        The other arguments are those of `TransformerLayer`.
+
+    Shapes:
+        encoder_input_ids, decoder_input_ids: integers [batch, length], each with a length of its own.
+        The masks: [batch, keys] with 1 for a token and 0 for padding, or [batch, queries, keys]. The decoder never
+            looks ahead, and cross attention uses a two-axis `encoder_attn_mask` unless it is given its own.
+        Returns [batch, decoder length, vocab_size].
     """
 
     @configurable
@@ -239,8 +259,27 @@ class T5Model(nn.Module):
         )
 
 
+class T5Loss(nn.Module):
+    """The cross-entropy of `logits` [batch, length, vocabulary] against `lm_labels` [batch, length].
+
+    Returns {"masked_lm_loss": the mean over the whole update, weighted by `loss_mask` [batch, length]}.
+    """
+
+    def forward(
+        self, logits: flow.Tensor, lm_labels: flow.Tensor, loss_mask: flow.Tensor
+    ) -> dict[str, flow.Tensor]:
+        return {"masked_lm_loss": outputs_of_logits(logits, lm_labels, loss_mask)["lm_loss"]}
+
+
 class T5ForPreTraining(nn.Module):
-    """Returns `lm_loss` if it is given `lm_labels` (already shifted), else `prediction_scores`."""
+    """A `T5Model` built from `cfg`, and its loss.
+
+    Shapes:
+        The ids and masks: as for `T5Model`.
+        lm_labels: integers [batch, decoder length], already shifted. A negative label is not scored.
+        loss_mask: [batch, decoder length], each token's weight in the loss.
+        Returns {"lm_loss": a scalar} with labels, and else {"prediction_scores": the logits}.
+    """
 
     def __init__(self, cfg: Any) -> None:
         super().__init__()

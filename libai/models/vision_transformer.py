@@ -1,11 +1,14 @@
 """The vision transformer: image patches and a class token through pre-norm blocks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from libai.config import configurable, instantiate
 from libai.errors import ConfigError
-from libai.layers import Dropout, LayerNorm, PatchEmbedding, TransformerLayer
+from libai.layers import Dropout, LayerNorm, Linear, PatchEmbedding, TransformerLayer
+from libai.layers.class_loss import check_problem_type
+from libai.layers.initializers import initialize
 from libai.layers.parameters import create_parameter
 from libai.models.utils.heads import class_head, class_outputs
 from libai.models.utils.keywords import arguments_in, keywords_from
@@ -16,12 +19,25 @@ from libai.runtime import flow, nn
 
 
 class VisionTransformer(nn.Module):
-    """Classifies images [batch, channels, height, width].
+    """Classifies images. It takes a `cfg`, or the same names as arguments, and keeps them in `settings`.
 
-    Returns `cls_loss` if it is given labels, and `prediction_scores` unless it trains on them. The labels are
-    class numbers or probabilities. A `loss_func(scores, labels)` replaces the loss, in training only.
-    `drop_path_rate` is the last block's, and rises to that from 0.
+    Args:
+        img_size, patch_size: one number, or (height, width).
+        depth: the number of blocks.
+        mlp_ratio: the inner width of the MLPs, as a multiple of `embed_dim`.
+        drop_rate, attn_drop_rate: dropout on the embeddings and branches, and on the attention weights.
+        drop_path_rate: that of the last block. It rises from 0 in the first.
+        loss_func: is called with (scores, labels) in place of the usual loss, in training only.
+        problem_type: chooses the usual loss, as in `class_loss`.
+
+    Shapes:
+        images: [batch, in_chans, height, width].
+        labels: class numbers [batch], or [batch, num_classes].
+        With labels it returns the scalar "cls_loss". Unless it is training on labels, it returns
+        "prediction_scores" [batch, num_classes].
     """
+
+    problem_type: str | None = None
 
     @configurable
     def __init__(
@@ -41,6 +57,7 @@ class VisionTransformer(nn.Module):
         *,
         layernorm_eps: float = 1e-5,
         activation: str = "gelu",
+        problem_type: str | None = None,
     ) -> None:
         super().__init__()
         self.settings = arguments_in(locals())
@@ -72,12 +89,28 @@ class VisionTransformer(nn.Module):
         )
         self.norm = LayerNorm(embed_dim, layernorm_eps, layer_idx=-1)
         self.head = class_head(embed_dim, num_classes, init, "num_classes")
-        self.loss_func = loss_func
+        self.loss_func, self.problem_type = loss_func, check_problem_type(problem_type, num_classes)
 
     @classmethod
     def from_config(cls, cfg: Any) -> dict[str, Any]:
         keywords = keywords_from(cfg, VisionTransformer)
         return {**keywords, "loss_func": instantiate(keywords.get("loss_func"))}
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """For `model.apply`: the usual start of a ViT's linear layers and norms, the same on any layout."""
+        if isinstance(module, Linear | nn.Linear):
+            fill_weight = functools.partial(nn.init.trunc_normal_, std=0.02)
+        elif isinstance(module, LayerNorm | nn.LayerNorm):
+            fill_weight = functools.partial(nn.init.constant_, val=1.0)
+        else:
+            return
+        for parameter, fill in (module.weight, fill_weight), (module.bias, nn.init.zeros_):
+            if parameter is not None:
+                initialize(parameter, fill)
+
+    def no_weight_decay(self) -> set[str]:
+        """The parameters that ViT recipes leave out of weight decay. Name them in `optim.params.overrides`."""
+        return {"pos_embed", "cls_token"}
 
     def forward_features(self, x: flow.Tensor) -> flow.Tensor:
         """The last block's output, [batch, 1 + patches, embed_dim]."""
@@ -94,7 +127,7 @@ class VisionTransformer(nn.Module):
     def forward(self, images: flow.Tensor, labels: flow.Tensor | None = None) -> dict[str, flow.Tensor]:
         scores = self.forward_head(self.forward_features(images))
         if self.loss_func is None:
-            return class_outputs(scores, labels, self.training)
+            return class_outputs(scores, labels, self.training, self.problem_type)
         if labels is None or not self.training:
             return {"prediction_scores": scores}
         return {"cls_loss": self.loss_func(scores, sharding.to_stage(labels, -1))}

@@ -64,7 +64,9 @@ def class_head(hidden_size: int, classes: Any, init: InitMethod, key: str) -> Li
     return Linear(hidden_size, classes, init_method=init, layer_idx=-1)
 
 
-def class_outputs(scores: flow.Tensor, labels: flow.Tensor | None, training: bool) -> dict[str, flow.Tensor]:
+def class_outputs(
+    scores: flow.Tensor, labels: flow.Tensor | None, training: bool, problem_type: str | None = None
+) -> dict[str, flow.Tensor]:
     """`cls_loss` if there are labels, and `prediction_scores` unless that loss is being trained on."""
-    outputs = {} if labels is None else {"cls_loss": class_loss(scores, labels)}
+    outputs = {} if labels is None else {"cls_loss": class_loss(scores, labels, problem_type)}
     return outputs if outputs and training else {"prediction_scores": scores, **outputs}
