@@ -1,5 +1,6 @@
 """A LiBai model as a folder that transformers loads."""
 
+import contextlib
 import json
 import os
 import tempfile
@@ -12,8 +13,10 @@ import numpy as np
 from libai import parallel
 from libai.errors import HubError, LibaiError, ModelError
 from libai.hub.architectures import ARCHITECTURES
-from libai.hub.files import CONFIG
-from libai.hub.mapping import Architecture, Head, Link
+from libai.hub.export_check import check_export
+from libai.hub.files import CONFIG, ModelFiles
+from libai.hub.mapping import Architecture, Head, Link, Settings
+from libai.hub.recipe import read_recipe
 from libai.hub.tensors import write_tensors
 from libai.runtime import flow, nn
 
@@ -29,7 +32,8 @@ def save_pretrained(
 ) -> str:
     """Write a model in float32 to a new or empty folder, and return transformers' class for it.
 
-    Every rank calls this, under any layout, and rank 0 writes. The folder appears whole or not at all.
+    Every rank calls this, under any layout, and rank 0 writes. The folder appears whole or not at all, and only
+    after the model that its files describe has given the outputs of `model` on random inputs.
     """
     architecture, head, config, links = describe(model)
     state = model.state_dict()
@@ -40,19 +44,32 @@ def save_pretrained(
     elif label_names:
         raise HubError(f"{type(model).__name__} is not a classifier, so it has no use for label names.")
 
-    tensors, failure = _their_tensors(state, links, architecture.zero_biases), None
-    if parallel.is_main_process():
-        try:
-            _write(Path(folder), config, tensors, tokenizer, getattr(model, "pretrained", None))
-        except LibaiError as error:
-            failure = error
-        except OSError as error:
-            failure = HubError(f"Cannot write {folder}: {error}.")
-    if parallel.get_world_size() > 1:
-        for _ in tensors:  # also after a failure, as the other ranks go on sending
-            pass
-    if failure := parallel.broadcast_py_object(failure):
-        raise failure
+    tensors = _their_tensors(state, links, architecture.zero_biases)
+    with contextlib.ExitStack() as cleanup:
+        draft = Path()
+
+        def write_draft() -> Settings:
+            nonlocal draft
+            with _naming(folder):
+                draft = cleanup.enter_context(_draft_of(Path(folder)))
+                _write(draft, config, tensors, tokenizer, getattr(model, "pretrained", None))
+            return _read_back(draft, head, type(model).__name__)
+
+        def exchange_tensors() -> Settings | None:
+            try:
+                return write_draft() if parallel.is_main_process() else None
+            finally:
+                if parallel.get_world_size() > 1:
+                    for _ in tensors:  # also after a failure, as the other ranks go on sending
+                        pass
+
+        def publish() -> None:
+            with _naming(folder):
+                draft.rename(Path(folder).resolve())
+
+        settings = parallel.on_each_rank(exchange_tensors)[0]
+        check_export(model, head.ours, settings, links, architecture.zero_biases)
+        parallel.on_main(publish)
     return config["architectures"][0]
 
 
@@ -101,6 +118,8 @@ def _express(model: nn.Module, architecture: Architecture, head: Head) -> tuple[
         settings = {**settings, "classifier_dropout": rate}
     config = {option.theirs: option.write(settings) for option in reversed(architecture.options)}
     config |= {**architecture.write(settings), **head.config}
+    if head.classifier and (problem_type := getattr(model, "problem_type", None)):
+        config["problem_type"] = problem_type
 
     links = architecture.tensor_links(head, settings, "" if head.bare else architecture.prefix)
     state = model.state_dict()
@@ -173,22 +192,43 @@ def check_destination(folder: Path) -> None:
         raise HubError(f"{folder} exists and is not an empty folder. Remove it, or export to another.")
 
 
+@contextlib.contextmanager
+def _naming(folder: str | os.PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HubError(f"Cannot write {folder}: {error}.") from None
+
+
+@contextlib.contextmanager
+def _draft_of(folder: Path) -> Iterator[Path]:
+    """A hidden folder beside `folder`, which is removed at the end unless it has been renamed."""
+    check_destination(folder)
+    parent = folder.resolve().parent
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as scratch:
+        (draft := Path(scratch, "model")).mkdir()
+        yield draft
+
+
 def _write(
-    folder: Path,
+    draft: Path,
     config: dict[str, Any],
     tensors: Iterator[tuple[str, np.ndarray]],
     tokenizer: Any,
     origin: Any,
 ) -> None:
-    check_destination(folder)
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
-        (draft := Path(scratch, "model")).mkdir()
-        if tokenizer is not None:
-            tokenizer.save_pretrained(draft)
-        for name, content in {CONFIG: config, **_generation(origin, config)}.items():
-            text = json.dumps(dict(sorted(content.items())), indent=2)
-            (draft / name).write_text(text + "\n", encoding="utf-8")
-        write_tensors(draft, tensors)
-        draft.rename(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(draft)
+    for name, content in {CONFIG: config, **_generation(origin, config)}.items():
+        text = json.dumps(dict(sorted(content.items())), indent=2)
+        (draft / name).write_text(text + "\n", encoding="utf-8")
+    write_tensors(draft, tensors)
+
+
+def _read_back(draft: Path, head: Head, name: str) -> Settings:
+    """The settings that `load_pretrained` would take from the written files."""
+    try:
+        return read_recipe(ModelFiles(draft), head.ours, {}).settings
+    except LibaiError as error:
+        raise HubError(f"Cannot export this {name}, because the files would not load: {error}") from None

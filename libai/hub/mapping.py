@@ -10,9 +10,22 @@ from typing import Any, NamedTuple
 from libai.errors import HubError
 
 Settings = dict[str, Any]
-# As `Architecture.fixed`, for all of them.
+# Keys that transformers reads for every model, with the values that we can follow. An architecture's own
+# `fixed` takes precedence.
 FIXED: dict[str, tuple] = dict(
-    quantization_config=(None,), pruned_heads=({},), add_cross_attention=(False,), auto_map=(None,)
+    quantization_config=(None,),
+    pruned_heads=({},),
+    add_cross_attention=(False,),
+    tie_encoder_decoder=(False,),
+    is_causal=(None,),  # overrides the mask of every attention layer
+    per_layer_config=({},),  # gives single layers other settings
+    auto_map=(None,),  # names code in the model's own folder
+    configuration_files=([],),  # names files to read in place of config.json
+    transformers_weights=("model.safetensors", "model.safetensors.index.json"),  # names the file of weights
+)
+# For models that generate. transformers' cache forgets old tokens if these are set, whatever the architecture.
+WHOLE_CACHE: dict[str, tuple] = dict(
+    sliding_window=(None,), attention_chunk_size=(None,), kv_sharing_modes=(None,)
 )
 
 
@@ -171,7 +184,8 @@ class Architecture:
         links: given the settings, lists the base model's tensors, without the prefix of either side.
         fixed: keys of config.json, each with the only values that we can follow.
         settings: what the architecture implies. A model with other values is not of this architecture.
-        harmless: keys of config.json that change no output.
+        aliases: maps other names that transformers accepts for a key to that key. An alias wins, as it does there.
+        harmless: keys of config.json that change no output, or that `read` takes care of.
         copies: maps each tensor of theirs that may be tied to the tensor that it then repeats.
         zero_biases: their model has every bias, so export writes zeros for those that ours lacks.
         read: completes the settings from config.json, the stored tensors and the file's name.
@@ -190,12 +204,19 @@ class Architecture:
     zero_biases: bool = False
     read: Callable[[Mapping[str, Any], Mapping[str, Any], str], Settings] = lambda config, stored, where: {}
     write: Callable[[Settings], dict[str, Any]] = lambda settings: {}
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     def read_config(self, config: Mapping[str, Any], where: str, stored: Mapping[str, Any] = {}) -> Settings:
         """The settings that a config.json stands for, given the `stored` tensors."""
+        config = {**config, **{key: config[alias] for alias, key in self.aliases.items() if alias in config}}
         for key, allowed in {**FIXED, **self.fixed}.items():
             if config.get(key) not in (None, *allowed):
                 raise unsupported(where, key, config[key], allowed)
+        kinds = config.get("layer_types") or []
+        if "layer_types" not in self.harmless and not (
+            isinstance(kinds, list) and all(kind == "full_attention" for kind in kinds)
+        ):
+            raise unsupported(where, "layer_types", kinds, ["full_attention"])
         settings: Settings = {}
         for option in self.options:
             settings[option.ours] = option.read(config, settings, where)

@@ -11,21 +11,32 @@ from libai.config.nodes import nearest
 from libai.errors import ConfigError, HubError
 from libai.hub.architectures import ARCHITECTURES
 from libai.hub.files import CONFIG, ModelFiles
-from libai.hub.mapping import FIXED, Architecture, Head, Settings
+from libai.hub.mapping import FIXED, Architecture, Head, Settings, unsupported
 from libai.hub.tensors import StoredTensor, list_tensors
+from libai.layers.class_loss import PROBLEM_TYPES, REGRESSION, SINGLE_LABEL
 from libai.parallel.mesh import count_layers
 
 # Bookkeeping, and what only transformers' generation, pipelines or training read.
 _HARMLESS = (
-    "_*", "architectures", "model_type", "transformers*", "*dtype", "*_token_id", "id2label", "label2id",
-    "num_labels", "problem_type", "finetuning_task", "task_specific_params", "tokenizer_class", "use_cache",
-    "output_*", "return_dict*", "gradient_checkpointing", "is_encoder_decoder", "chunk_size_feed_forward",
-    "torchscript", "use_bfloat16", "do_sample", "temperature", "top_?", "m??_length", "num_beams", "*_penalty",
-    "early_stopping", "no_repeat_ngram_size", "prefix",
+    "_*", "architectures", "model_type", "transformers_version", "transformers.js*", "*dtype", "*_token_id",
+    "id2label", "label2id", "num_labels", "finetuning_task", "task_specific_params", "tokenizer_class", "use_cache",
+    "output_attentions", "output_hidden_states", "output_past", "output_scores", "return_dict*",
+    "gradient_checkpointing", "is_encoder_decoder", "chunk_size_feed_forward", "torchscript", "use_bfloat16",
+    "do_sample", "temperature", "top_?", "m??_length", "num_beams", "*_penalty", "early_stopping",
+    "no_repeat_ngram_size", "prefix",
 )  # fmt: skip
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 # Settings that leave the stored weights' function as it is, or whose change has a defined meaning.
-_ADJUSTABLE = "*drop*", "initializer_range", "vocab_size", "max_*", "add_*", "num_labels", "num_classes"
+_ADJUSTABLE = (
+    "*drop*",
+    "initializer_range",
+    "vocab_size",
+    "max_*",
+    "add_*",
+    "num_labels",
+    "num_classes",
+    "problem_type",
+)
 
 
 @dataclass
@@ -70,6 +81,8 @@ def read_recipe(
     labels = overrides.pop("num_labels", None)
     labels = overrides.pop("num_classes", None) if labels is None else labels
     head = _head(architecture, declared, model_class, labels is not None, files.name)
+    if model_class is None and set(declared) & set(head.theirs):
+        _require_head_keys(config, head, where)
     common = {key: value for key, value in config.items() if (key, value) not in head.config.items()}
     architecture.read_config(common, where)  # so that a refusal does not wait for the download
 
@@ -77,9 +90,8 @@ def read_recipe(
     if not declared and model_class is None:
         head = next((each for each in architecture.heads if _stored_labels(each, [], stored)), head)
     published = {**architecture.read_config(common, where, stored), **head.settings}
-    if (layers := count_layers(published) or 0) > len(
-        stored
-    ):  # building them to find that out could take days
+    layers = count_layers(published) or 0
+    if layers > len(stored):  # building them to find that out could take days
         raise HubError(
             f"{where} describes {layers} layers, and the weights have only {len(stored)} tensors. "
             "Check that they belong together."
@@ -93,6 +105,7 @@ def read_recipe(
             raise HubError(f"{files.name} is a {declared[0]}, but the weight of its classifier is missing.")
         elif published[key] is None:
             raise ConfigError(f"{files.name} has no classifier. Give num_labels, the size of a new one.")
+        published |= _problem_type(config, head, published[key], overrides.get(key, published[key]), where)
     elif labels is not None:
         raise ConfigError(f"num_labels={labels} has no meaning for {head.ours.__name__}.")
     model_class = model_class or head.ours
@@ -172,12 +185,42 @@ def _stored_labels(head: Head, declared: list[str], stored: Mapping[str, StoredT
     return weight.shape[0] if weight and weight.shape else None
 
 
+def _require_head_keys(config: Mapping[str, Any], head: Head, where: str) -> None:
+    """Without `is_decoder`, transformers' RobertaForCausalLM looks ahead, and ours never does."""
+    for key, value in head.config.items():
+        if config.get(key) != value:
+            raise unsupported(where, key, config.get(key), [value])
+
+
+def _problem_type(
+    config: Mapping[str, Any], head: Head, stored_labels: int | None, labels: int, where: str
+) -> Settings:
+    """The setting that gives a classifier the loss that config.json asks for, if that needs one."""
+    problem_type = config.get("problem_type")
+    if problem_type is None:
+        return {}
+    if problem_type not in PROBLEM_TYPES:
+        raise unsupported(where, "problem_type", problem_type, PROBLEM_TYPES)
+    # transformers records its own guess during training. That says nothing about a head of the other kind.
+    if (problem_type, labels) == (SINGLE_LABEL, 1) or (
+        problem_type == REGRESSION and stored_labels == 1 != labels
+    ):
+        return {}
+    if hasattr(head.ours, "problem_type"):
+        return {"problem_type": problem_type}
+    if problem_type != (usual := REGRESSION if labels == 1 else SINGLE_LABEL):
+        raise unsupported(where, "problem_type", problem_type, [usual])
+    return {}
+
+
 def _check_overrides(
     overrides: Mapping[str, Any], architecture: Architecture, head: Head, published: Settings
 ) -> None:
     base = next((each.ours for each in architecture.heads if not each.body), head.ours)
     base = models.BertModel if issubclass(base, models.BertModel) else base  # RoBERTa passes its keywords on
     known = {*published, *inspect.signature(base).parameters}
+    if hasattr(head.ours, "problem_type"):
+        known.add("problem_type")
     for key in overrides.keys() - known:
         if ours := [option.ours for option in architecture.options if option.theirs == key]:
             hint = f"That is transformers' name; here it is {' and '.join(ours)}."
@@ -199,7 +242,15 @@ def _warnings(
     overrides: Settings,
     where: str,
 ) -> list[str]:
-    known = (*_HARMLESS, *FIXED, *architecture.fixed, *architecture.harmless)
+    known = (
+        *_HARMLESS,
+        *FIXED,
+        "layer_types",
+        "problem_type",
+        *architecture.fixed,
+        *architecture.harmless,
+        *architecture.aliases,
+    )
     known += tuple(option.theirs for option in architecture.options)
     warnings = []
     if unknown := [key for key, value in config.items() if value is not None and not _matches(key, known)]:

@@ -34,5 +34,9 @@ for layout, (sizes, zero_stage, names) in LAYOUTS.items():
     grown.append({name: dist.tton(tensor) for name, tensor in model.state_dict().items()})
     np.testing.assert_equal(grown[-1], grown[0])
 
+model.bert.encoders[1].self_attention.scale = 3.0
+with pytest.raises(HubError, match="would load another model"):
+    save_pretrained(model, out / "changed")
+assert not (out / "changed").exists()
 with pytest.raises(HubError, match="not an empty folder"):  # on both ranks, and neither hangs
     save_pretrained(model, out)

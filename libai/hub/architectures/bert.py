@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from libai import models
-from libai.hub.mapping import ACTIVATIONS, Architecture, Head, Link, Option, Settings, under
+from libai.hub.mapping import ACTIVATIONS, WHOLE_CACHE, Architecture, Head, Link, Option, Settings, under
 
 _CLASSIFIER = "classifier", "num_labels"
 _QKV = tuple(f"attention.self.{name}" for name in ("query", "key", "value"))
@@ -121,13 +121,14 @@ def _options(vocabulary: int, width: int, layers: int, heads: int) -> tuple[Opti
     )
 
 
+_FIXED = dict(position_embedding_type=("absolute",), is_decoder=(False,), tie_word_embeddings=(True,))
 BERT = Architecture(
     "bert",
     "bert.",
     heads=_bert_heads("Bert"),
     options=_options(30522, 768, 12, 12),
     links=_bert_links,
-    fixed=dict(position_embedding_type=("absolute",), is_decoder=(False,), tie_word_embeddings=(True,)),
+    fixed=dict(_FIXED, is_causal=(False,)),
     settings=dict(apply_residual_post_layernorm=True, pooler_activation="tanh"),
     harmless=("directionality", "pooler_*"),
     copies={
@@ -174,6 +175,7 @@ ROBERTA = replace(
         ),
         Head(models.RobertaModel, ("RobertaModel",), "", bare=True),
     ),
+    fixed={**_FIXED, **WHOLE_CACHE},  # Whether it is causal depends on the head, so is_causal must be absent.
     options=(*_options(50265, 768, 12, 12), Option("pad_token_id", "pad_token_id", 1, least=0)),
     copies={
         "lm_head.decoder.weight": "embeddings.word_embeddings.weight",
@@ -220,7 +222,8 @@ DISTILBERT = Architecture(
         Option("initializer_range", "initializer_range", 0.02),
     ),
     links=_distilbert_links,
-    fixed=dict(tie_word_embeddings=(True,)),
+    fixed=dict(tie_word_embeddings=(True,), is_causal=(False,)),
+    aliases=dict(hidden_size="dim", num_attention_heads="n_heads", num_hidden_layers="n_layers"),
     settings=dict(apply_residual_post_layernorm=True, num_tokentypes=0, layernorm_eps=1e-12),
     harmless=("qa_dropout", "sinusoidal_pos_embds", "tie_weights_"),  # the sines are in the stored table
     copies={"vocab_projector.weight": "embeddings.word_embeddings.weight"},

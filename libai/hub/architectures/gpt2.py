@@ -1,6 +1,6 @@
 """GPT-2, whose linear layers transformers stores as [in, out]."""
 
-from libai.hub.mapping import ACTIVATIONS, Architecture, Head, Link, Option, Settings, under
+from libai.hub.mapping import ACTIVATIONS, WHOLE_CACHE, Architecture, Head, Link, Option, Settings, under
 from libai.models import GPTForPreTraining, GPTModel
 
 
@@ -46,10 +46,20 @@ GPT2 = Architecture(
     ),
     links=_links,
     fixed=dict(
-        scale_attn_weights=(True,), scale_attn_by_inverse_layer_idx=(False,), tie_word_embeddings=(True,)
+        WHOLE_CACHE,
+        is_causal=(True,),
+        scale_attn_weights=(True,),
+        scale_attn_by_inverse_layer_idx=(False,),
+        tie_word_embeddings=(True,),
     ),
     settings=dict(apply_residual_post_layernorm=False),
     harmless=("n_ctx", "summary_*", "reorder_and_upcast_attn"),
     copies={"lm_head.weight": "wte.weight"},
     zero_biases=True,
+    aliases=dict(
+        hidden_size="n_embd",
+        max_position_embeddings="n_positions",
+        num_attention_heads="n_head",
+        num_hidden_layers="n_layer",
+    ),
 )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from libai.hub.mapping import Architecture, Head, Link, Option, Settings, under, unsupported
+from libai.hub.mapping import WHOLE_CACHE, Architecture, Head, Link, Option, Settings, under, unsupported
 from libai.models import LlamaForCausalLM, LlamaModel
 
 _THETA = Option("rope_theta", "rope_theta", 10000.0)
@@ -36,17 +36,16 @@ def decoder_links(settings: Settings, *in_each_layer: Link) -> list[Link]:
 def _read(config: Mapping[str, Any], stored: Mapping[str, Any], where: str) -> Settings:
     if (bias := bool(config.get("attention_bias"))) != bool(config.get("mlp_bias")):
         raise unsupported(where, "mlp_bias", not bias, [f"the same value as attention_bias, {bias}"])
-    settings = {}
-    for key in "rope_scaling", "rope_parameters":  # transformers 5 keeps the base in the second
+    for key in "rope_scaling", "rope_parameters":
         rope = config.get(key) or {}
         plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
         if not isinstance(rope, dict) or any(
             k != "rope_theta" and plain.get(k) != v for k, v in rope.items()
         ):
             raise unsupported(where, key, rope, [None, {"rope_type": "default"}])
-        if "rope_theta" in rope:
-            settings["rope_theta"] = _THETA.read(rope, {}, where)
-    return settings
+    # transformers 5 keeps the base in rope_parameters, all of which it drops if there is a rope_scaling.
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {"rope_theta": _THETA.read(rope, {}, where)} if "rope_theta" in rope else {}
 
 
 LLAMA = Architecture(
@@ -77,10 +76,11 @@ LLAMA = Architecture(
     ),
     links=decoder_links,
     fixed=dict(
+        WHOLE_CACHE,
+        is_causal=(True,),
         hidden_act=("silu", "swish"),
         rope_interleaved=(False,),
         partial_rotary_factor=(1,),
-        sliding_window=(None,),
     ),
     harmless=("pretraining_tp", "is_llama_config", "rope_scaling", "rope_parameters"),
     copies={"lm_head.weight": "embed_tokens.weight"},

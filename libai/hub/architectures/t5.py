@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from libai.errors import HubError
-from libai.hub.mapping import Architecture, Head, Link, Option, Settings, under, unsupported
+from libai.hub.mapping import WHOLE_CACHE, Architecture, Head, Link, Option, Settings, under, unsupported
 from libai.hub.tensors import look_alike
 from libai.models import T5ForPreTraining, T5Model
 
@@ -112,7 +112,7 @@ T5 = Architecture(
         *(Option(f"{place}_dropout_prob", "dropout_rate", 0.1) for place in _DROPOUTS),
     ),
     links=_links,
-    fixed=dict(is_decoder=(False,)),
+    fixed=dict(WHOLE_CACHE, is_decoder=(False,)),
     settings=dict(norm="rms", bias=False, scale_attention=False),
     harmless=(
         *(
@@ -129,4 +129,10 @@ T5 = Architecture(
     ),
     read=_read,
     write=_write,
+    aliases=dict(
+        hidden_size="d_model",
+        num_attention_heads="num_heads",
+        num_hidden_layers="num_layers",
+        head_dim="d_kv",
+    ),
 )

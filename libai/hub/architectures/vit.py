@@ -74,7 +74,7 @@ VIT = Architecture(
         Option("attn_drop_rate", "attention_probs_dropout_prob", 0.0),
     ),
     links=_links,
-    fixed=dict(qkv_bias=(True,)),
+    fixed=dict(qkv_bias=(True,), is_causal=(False,)),
     harmless=(
         "intermediate_size",
         "image_size",
