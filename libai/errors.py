@@ -13,6 +13,10 @@ class DataError(LibaiError, ValueError):
     """A data set, data file or batch that cannot be used."""
 
 
+class UnavailableFileError(DataError, OSError):
+    """A file that is not there, or cannot be downloaded. The original LiBai raises OSError for it."""
+
+
 class ModelError(LibaiError, ValueError):
     """A model that breaks the trainer's contract, or does not fit the layout."""
 
