@@ -56,7 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--vocab-file", help="for a tokenizer class")
     add("--merges-file", help="for GPT2Tokenizer and RobertaTokenizer")
     add("--do-lower-case", action="store_true", help="for BertTokenizer")
-    add("--do-chinese-wwm", action="store_true", help=argparse.SUPPRESS)  # BertTokenizer explains its absence
+    add(
+        "--do-chinese-wwm",
+        action="store_true",
+        help="for BertTokenizer: mark Chinese words, to mask them whole",
+    )
     add("--extra-ids", type=int, default=0, help="sentinels, for T5Tokenizer")
     add("--append-eod", action="store_true", help="end each document with the eod, else eos, else pad token")
     add("--output-prefix", required=True, help="the path that the files' names begin with")

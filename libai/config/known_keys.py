@@ -21,7 +21,7 @@ _EXTRA = {
         "actual_pipeline_stage_id",
     ),
     ("dataloader",): ("train", "test", "consumed_samples"),
-    ("tokenization",): ("tokenizer", "append_eod", "make_vocab_size_divisible_by"),
+    ("tokenization",): ("tokenizer", "append_eod", "make_vocab_size_divisible_by", "keep_dataset_tokenizers"),
 }
 
 

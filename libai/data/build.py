@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 from omegaconf import ListConfig, TupleConfig
@@ -153,22 +155,28 @@ def build_nlp_train_val_test_loader(
     Data sets on token files are cut between documents, and others between samples.
     `weights` are the data sets' shares of the training samples; None follows their sizes. Validation and
     test samples each count once, and a part with no samples has None for a loader.
+
+    A lazy data set may leave out `max_num_samples`. LiBai's own then make one pass over their text. A class of
+    yours is built once for each part, with that part's number from `train_val_test_num_samples`.
     """
-    datasets = _datasets(dataset)
-    if not isinstance(splits, Sequence) or len(splits) != len(datasets):
+    nodes = _listed(dataset)
+    if not isinstance(splits, Sequence) or len(splits) != len(nodes):
         raise ConfigError(
-            f"splits={splits} needs one [train, validation, test] list for each of the {len(datasets)} "
-            f"data sets, such as {[[949, 50, 1]] * len(datasets)}."
+            f"splits={splits} needs one [train, validation, test] list for each of the {len(nodes)} "
+            f"data sets, such as {[[949, 50, 1]] * len(nodes)}."
         )
-    if train_val_test_num_samples is not None:
+    if train_val_test_num_samples is not None and not any(map(needs_sample_count, nodes)):
         logger.info("train_val_test_num_samples has no effect: training repeats its samples as needed.")
-    ratios = [split_and_blend.shares(f"splits[{i}]", splits[i], 3) for i in range(len(datasets))]
-    train, validation, test = zip(*map(split_and_blend.split, datasets, ratios), strict=True)
-    shares = None if weights is None else split_and_blend.shares("weights", weights, len(datasets))
+    ratios = [split_and_blend.shares(f"splits[{i}]", splits[i], 3) for i in range(len(nodes))]
+    cut = [
+        _parts(node, f"dataset[{i}]", ratios[i], train_val_test_num_samples) for i, node in enumerate(nodes)
+    ]
+    train, validation, test = zip(*cut, strict=True)
+    shares = None if weights is None else split_and_blend.shares("weights", weights, len(nodes))
     for i, part in enumerate(train):
         if not part and (shares[i] if shares else not any(train)):
             raise DataError(
-                f"splits[{i}]={splits[i]} leaves none of the {len(datasets[i])} samples of data set {i} for "
+                f"splits[{i}]={splits[i]} leaves none of the {sum(map(len, cut[i]))} samples of data set {i} for "
                 "training. Raise the first number, or use more documents."
             )
     train_loader, _, _ = build_nlp_train_loader(
@@ -201,26 +209,67 @@ def _built(value: Any) -> Any:
     return instantiate(value) if is_call(value) else value
 
 
-def _datasets(dataset: Any) -> list[Any]:
+def _lacks_sample_count(node: Any) -> bool:
+    if not is_call(node) or "max_num_samples" in node:
+        return False
+    wanted = parameters(resolve_target(node["_target_"])).get("max_num_samples")
+    return wanted is not None and wanted.default is wanted.empty
+
+
+def needs_sample_count(node: Any) -> bool:
+    """Whether `node` is a lazy data set of a user's that waits for the loader to give it `max_num_samples`."""
+    return _lacks_sample_count(node) and not hasattr(resolve_target(node["_target_"]), "split_documents")
+
+
+def _parts(node: Any, name: str, ratios: Sequence[Fraction], counts: Sequence[int] | None) -> list[Any]:
+    """The train, validation and test parts of one data set."""
+    if not needs_sample_count(node):
+        return split_and_blend.split(_dataset(node, name), ratios)
+    if not isinstance(counts, Sequence) or len(counts) != 3:
+        raise ConfigError(
+            f"The loader's {name} needs max_num_samples. Set that key, or set train_val_test_num_samples, which "
+            f"is {counts}, to three numbers."
+        )
+    if (tokens := _built(node.get("indexed_dataset"))) is None:
+        return split_and_blend.split(_dataset(node, name, max_num_samples=counts[0]), ratios)
+    parts, bounds = [], tokens.get_doc_idx()
+    for documents, count in zip(split_and_blend.cut(len(bounds) - 1, ratios), counts, strict=True):
+        (own := copy.copy(tokens)).set_doc_idx(bounds[documents.start : documents.stop + 1])
+        is_wanted = documents and count != 0
+        parts.append(_dataset(node, name, indexed_dataset=own, max_num_samples=count) if is_wanted else [])
+    return parts
+
+
+def _listed(dataset: Any) -> list[Any]:
     several = isinstance(dataset, list | tuple | ListConfig | TupleConfig)
     # A plain list of Instances is itself a data set.
-    several = several and len(dataset) > 0 and not isinstance(dataset[0], Instance)
-    datasets = [_built(one) for one in (dataset if several else [dataset])]
-    for number, one in enumerate(datasets):
-        name = f"dataset[{number}]" if several else "dataset"
-        if one is None:
-            raise DataError(f"The loader's {name} is missing (None). Set it to LazyCall(YourDataset)(...).")
-        sized = hasattr(one, "__len__") and hasattr(one, "__getitem__")
-        if not sized or isinstance(one, str | flow.utils.data.IterableDataset):
-            raise DataError(
-                f"The loader's {name} is of type {type(one).__name__}, not a data set with __len__ and "
-                "__getitem__. Set it to LazyCall(YourDataset)(...)."
-            )
-        if len(one) == 0:
-            raise DataError(
-                f"The loader's {name} ({type(one).__name__}) is empty. Check its path and filters."
-            )
-    return datasets
+    return (
+        list(dataset) if several and len(dataset) > 0 and not isinstance(dataset[0], Instance) else [dataset]
+    )
+
+
+def _datasets(dataset: Any) -> list[Any]:
+    nodes = _listed(dataset)
+    return [_dataset(node, "dataset" if node is dataset else f"dataset[{i}]") for i, node in enumerate(nodes)]
+
+
+def _dataset(node: Any, name: str, **arguments: Any) -> Any:
+    if _lacks_sample_count(node) and not needs_sample_count(node):
+        arguments["max_num_samples"] = None
+    dataset = instantiate(node, **arguments) if is_call(node) else node
+    if dataset is None:
+        raise DataError(f"The loader's {name} is missing (None). Set it to LazyCall(YourDataset)(...).")
+    sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not sized or isinstance(dataset, str | flow.utils.data.IterableDataset):
+        raise DataError(
+            f"The loader's {name} is of type {type(dataset).__name__}, not a data set with __len__ and "
+            "__getitem__. Set it to LazyCall(YourDataset)(...)."
+        )
+    if len(dataset) == 0:
+        raise DataError(
+            f"The loader's {name} ({type(dataset).__name__}) is empty. Check its path and filters."
+        )
+    return dataset
 
 
 def _mix(datasets: list[Any], mixer: Any) -> Any:

@@ -7,11 +7,13 @@ from typing import Any
 
 from libai.config import instantiate, try_get_key
 from libai.config.instantiate import resolve_target
-from libai.config.names import parameters
-from libai.config.nodes import is_call
+from libai.config.names import parameters, takes_any_keyword
+from libai.config.nodes import is_call, unresolved
+from libai.data.build import needs_sample_count
 from libai.errors import ConfigError
 
 logger = logging.getLogger(__name__)
+_COUNTS = "train_val_test_num_samples"
 
 
 def _takes(node: Any, name: str) -> bool:
@@ -26,13 +28,16 @@ def build_loader(cfg: Any, node: Any, key: str, tokenizer: Any, training: bool) 
         )
     node, train = copy.deepcopy(node), cfg.train
     datasets = node.get("dataset")
-    for dataset in datasets if isinstance(datasets, Sequence) else [datasets]:
+    datasets = datasets if isinstance(datasets, Sequence) else [datasets]
+    for dataset in datasets:
         if not isinstance(dataset, MutableMapping):
             continue
         if training and "seed" in dataset:
             dataset["seed"] = train.seed
-        if tokenizer is not None and dataset.get("tokenizer") is None and _takes(dataset, "tokenizer"):
-            dataset["tokenizer"] = tokenizer
+        if tokenizer is not None and is_call(dataset):
+            _give_tokenizer(cfg, dataset, key, tokenizer)
+    if _takes(node, _COUNTS) and node.get(_COUNTS) is None:
+        node[_COUNTS] = _sample_counts(train) if any(map(needs_sample_count, datasets)) else None
     offered = dict(test_batch_size=train.test_micro_batch_size, seed=train.seed)
     if training:
         offered.update(
@@ -48,6 +53,42 @@ def build_loader(cfg: Any, node: Any, key: str, tokenizer: Any, training: bool) 
     if results_name is not None:
         loader.name = str(results_name)
     return loader
+
+
+def _give_tokenizer(cfg: Any, dataset: Any, key: str, tokenizer: Any) -> None:
+    """The run's tokenizer replaces a data set's own, since the model's vocabulary is sized and saved by it."""
+    if "tokenizer" not in dataset and not _reaches_constructor(
+        resolve_target(dataset["_target_"]), "tokenizer"
+    ):
+        return
+    if (own := dataset.get("tokenizer")) is not None and own is not tokenizer:
+        if try_get_key(cfg, "tokenization.keep_dataset_tokenizers"):
+            return
+        if unresolved(own) != unresolved(try_get_key(cfg, "tokenization.tokenizer")):
+            logger.warning(
+                "A data set in %s has a tokenizer of its own, which gives way to tokenization.tokenizer. To keep "
+                "it, set tokenization.keep_dataset_tokenizers=True.",
+                key,
+            )
+        del dataset["tokenizer"]  # or omegaconf would try to merge the tokenizer into the lazy call
+    dataset["tokenizer"] = tokenizer
+
+
+def _reaches_constructor(target: Any, name: str) -> bool:
+    """Whether `target` takes the keyword, or passes `**kwargs` up to a base class that does."""
+    for owner in target.__mro__ if isinstance(target, type) else [target]:
+        if name in parameters(owner):
+            return True
+        if not takes_any_keyword(owner):
+            break
+    return False
+
+
+def _sample_counts(train: Any) -> list[int | None]:
+    """How many samples the run will read of each part. A length in epochs leaves the first number open."""
+    evaluated = int(train.evaluation.eval_iter * train.test_micro_batch_size)
+    trained = max((train.train_iter or 0) * train.global_batch_size, train.train_samples or 0)
+    return [int(trained) or None, evaluated, evaluated]
 
 
 def test_nodes(cfg: Any) -> Iterator[tuple[str, Any]]:

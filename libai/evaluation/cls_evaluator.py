@@ -55,8 +55,8 @@ class ClsEvaluator(DatasetEvaluator):
         self.reset()
 
     def reset(self) -> None:
-        self._hits = dict.fromkeys(self.topk, 0)
-        self._scored = 0
+        # One entry for each batch. Subclasses written for the original LiBai read and extend this list.
+        self._predictions: list[Any] = []
 
     def process(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         scores, labels = class_scores(self, inputs, outputs)
@@ -64,11 +64,16 @@ class ClsEvaluator(DatasetEvaluator):
         own = np.take_along_axis(scores, labels, axis=1)
         ahead = ((scores > own) | ((scores == own) & (np.arange(classes) < labels))).sum(axis=1)
         ahead = ahead[~np.isnan(scores).any(axis=1)]
-        for k in self._hits:
-            self._hits[k] += int((ahead < k).sum())
-        self._scored += len(labels)
+        hits = [int((ahead < k).sum()) for k in self.topk]
+        self._predictions.append({"num_correct_topk": hits, "num_samples": len(labels)})
 
     def evaluate(self) -> dict[str, float]:
-        if not self._scored:
+        batches = [
+            each for each in self._predictions if isinstance(each, dict) and "num_correct_topk" in each
+        ]
+        if not (scored := sum(int(batch["num_samples"]) for batch in batches)):
             return {}
-        return {f"Acc@{k}": 100 * hits / self._scored for k, hits in self._hits.items()}
+        return {
+            f"Acc@{k}": 100 * sum(int(batch["num_correct_topk"][place]) for batch in batches) / scored
+            for place, k in enumerate(self.topk)
+        }

@@ -7,7 +7,7 @@ from libai.tokenizer.tokenization_base import PreTrainedTokenizer
 from libai.tokenizer.tokenization_bert import BertTokenizer
 from libai.tokenizer.tokenization_gpt2 import GPT2Tokenizer
 from libai.tokenizer.tokenization_roberta import RobertaTokenizer
-from libai.tokenizer.tokenization_t5 import T5Tokenizer
+from libai.tokenizer.tokenization_t5 import T5Tokenizer, t5_tokenizer
 
 __all__ = [
     "BertTokenizer",
@@ -19,4 +19,5 @@ __all__ = [
     "RobertaTokenizer",
     "T5Tokenizer",
     "build_tokenizer",
+    "t5_tokenizer",
 ]

@@ -21,12 +21,14 @@ def build_tokenizer(cfg: Any) -> PreTrainedTokenizer:
         )
     tokenizer = instantiate(cfg["tokenizer"])
     if cfg.get("append_eod"):
-        tokenizer.eod_token = tokenizer.eod_token or tokenizer.eos_token or tokenizer.pad_token
-        if tokenizer.eod_token is None:
+        ends = (getattr(tokenizer, name, None) for name in ("eod_token", "eos_token", "pad_token"))
+        if (end := next(filter(None, ends), None)) is None:
             raise ConfigError(
                 f"tokenization.append_eod=True, but {type(tokenizer).__name__} has no eod, eos or pad token. "
                 "Give it one, as in '+tokenization.tokenizer.eod_token=<eod>'."
             )
+        if getattr(tokenizer, "eod_token", None) != end:
+            tokenizer.eod_token = end
         tokenizer.append_eod = True
     return tokenizer
 
@@ -37,6 +39,8 @@ def fit_vocabulary(cfg: Mapping[str, Any], tokenizer: Any, pretrained_size: int 
     A new model gets the tokenizer's size if its own is None or is to be padded. A pretrained model, whose
     vocabulary has `pretrained_size` entries, only grows, and only if the tokenizer has more.
     """
+    if not hasattr(tokenizer, "padded_vocab_size"):  # a project's own class, which need not derive from ours
+        return
     # Padding ignores the tensor-parallel size, because the model must not depend on the layout.
     multiple = cfg["tokenization"].get("make_vocab_size_divisible_by") or 1
     key, sizes = "model.cfg", try_get_key(cfg, "model.cfg")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -20,8 +19,6 @@ from libai.tokenizer.tokenization_base import PreTrainedTokenizer
 from libai.tokenizer.vocabulary_files import read_whole
 from libai.utils.text_files import PathLike
 
-logger = logging.getLogger(__name__)
-
 # The library's own threads would take other ranks' cores, and do not survive the fork of a data worker.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
@@ -35,10 +32,7 @@ class FastTokenizer(PreTrainedTokenizer):
     """
 
     def __init__(self, backend: Tokenizer | PathLike, add_bos_token: bool = True, **kwargs: Any) -> None:
-        names = (*SPECIAL_NAMES, "additional_special_tokens")
-        super().__init__(**{name: kwargs.pop(name) for name in names if name in kwargs})
-        if unknown := [name for name in kwargs if name not in saved.PASSED_ON]:
-            logger.warning(f"{type(self).__name__} ignores the keywords {', '.join(unknown)}.")
+        super().__init__(**kwargs)
         self.backend = backend if isinstance(backend, Tokenizer) else _read_backend(backend)
         self.backend.no_padding()
         self.backend.no_truncation()
@@ -164,10 +158,12 @@ class FastTokenizer(PreTrainedTokenizer):
     def _as_backend(self) -> Tokenizer:
         return self.backend
 
-    def save_vocabulary(self, save_directory: PathLike) -> tuple[str, ...]:
+    def save_vocabulary(
+        self, save_directory: PathLike, filename_prefix: str | None = None
+    ) -> tuple[str, ...]:
         if isinstance(self.backend.model, models.Unigram):  # only SentencePiece writes its format
-            return super().save_vocabulary(save_directory)
-        return tuple(self.backend.model.save(os.fspath(save_directory)))
+            return super().save_vocabulary(save_directory, filename_prefix)
+        return tuple(self.backend.model.save(os.fspath(save_directory), filename_prefix or None))
 
     @classmethod
     def _arguments_in(cls, folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:

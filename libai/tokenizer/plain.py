@@ -19,7 +19,8 @@ class ByteTokenizer(PreTrainedTokenizer):
     keeps_spaces = True
 
     def __init__(self, **special_tokens: Any) -> None:
-        super().__init__(**special_tokens)
+        super().__init__()
+        self._set_special_tokens(special_tokens)  # unlike the base class, this refuses a misspelt keyword
         self.add_tokens(self.all_special_tokens)
 
     @property
@@ -65,7 +66,8 @@ class CharTokenizer(PreTrainedTokenizer):
     def __init__(
         self, path: PathLike | None = None, characters: str | None = None, **special_tokens: Any
     ) -> None:
-        super().__init__(**special_tokens)
+        super().__init__()
+        self._set_special_tokens(special_tokens)
         if characters is None:
             found: set[str] = set()
             for _, pieces in read_text(find_text(path)):

@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import itertools
 import json
+import logging
 import os
 import re
 import shutil
@@ -23,59 +24,46 @@ import numpy as np
 from libai.errors import ConfigError, DataError
 from libai.tokenizer import framing, saved
 from libai.tokenizer.saved import SPECIAL_NAMES
+from libai.tokenizer.special_tokens import TOKEN_KEYWORDS, SpecialTokens
 from libai.utils.text_files import PathLike
 
+logger = logging.getLogger(__name__)
 _SPACE_TO_DROP = re.compile(r" (?=[.?!,]|n't\b|'(?:m|s|ve|re)\b)")
 
 
-def _id_of(name: str) -> property:
-    def token_id(self: PreTrainedTokenizer) -> int | None:
-        token = getattr(self, name)
-        return None if token is None else self._id(token)
+class PreTrainedTokenizer(SpecialTokens):
+    """A subclass supplies `vocab_size`, `_tokenize`, `_convert_token_to_id` and `_convert_id_to_token`.
 
-    return property(token_id)
-
-
-class PreTrainedTokenizer:
-    """A subclass supplies `vocab_size`, `_tokenize`, `_convert_token_to_id` and `_convert_id_to_token`."""
+    Args:
+        verbose: kept as an attribute for subclasses. LiBai does not read it.
+        kwargs: special tokens, such as `pad_token="<pad>"`. Other keywords are ignored, with a warning.
+    """
 
     vocab_files_names: dict[str, str] = {}  # constructor argument -> file name in a saved folder
     keeps_spaces = False  # whether tokens carry the text's own spacing, so that decoding must not tidy it
     append_eod = False  # whether data sets end each document with `eod_token`; set by `build_tokenizer`
     init_kwargs: dict[str, Any]
-
-    bos_token: str | None = None
-    eos_token: str | None = None
-    unk_token: str | None = None
-    sep_token: str | None = None
-    pad_token: str | None = None
-    cls_token: str | None = None
-    mask_token: str | None = None
-    eod_token: str | None = None
-
-    bos_token_id = _id_of("bos_token")
-    eos_token_id = _id_of("eos_token")
-    unk_token_id = _id_of("unk_token")
-    sep_token_id = _id_of("sep_token")
-    pad_token_id = _id_of("pad_token")
-    cls_token_id = _id_of("cls_token")
-    mask_token_id = _id_of("mask_token")
-    eod_token_id = _id_of("eod_token")
-    start_token_id = _id_of("start_token")
-    end_token_id = _id_of("end_token")
+    added_tokens_encoder: dict[str, int]
+    added_tokens_decoder: dict[int, str]
+    verbose: Any = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
         # Remembered here, so that a subclass can be saved without passing its arguments up.
         names = list(inspect.signature(cls.__init__).parameters)[1:]
         self.init_kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
+        # Also set here, because a subclass may use them before it calls our constructor, or never call it.
+        vars(self).update(added_tokens_encoder={}, added_tokens_decoder={}, additional_special_tokens=[])
         return self
 
-    def __init__(self, **special_tokens: Any) -> None:
-        self.added_tokens_encoder: dict[str, int] = {}
-        self.added_tokens_decoder: dict[int, str] = {}
-        self.additional_special_tokens: list[str] = []
-        self._set_special_tokens(special_tokens)
+    def __init__(self, verbose: Any = True, **kwargs: Any) -> None:
+        if (
+            verbose is not True
+        ):  # an attribute on every tokenizer would change the fingerprints of cached data
+            self.verbose = verbose
+        self._set_special_tokens({name: kwargs.pop(name) for name in TOKEN_KEYWORDS if name in kwargs})
+        if unknown := [name for name in kwargs if name not in saved.PASSED_ON]:
+            logger.warning("%s ignores the keywords %s.", type(self).__name__, ", ".join(unknown))
 
     @property
     def vocab_size(self) -> int:
@@ -115,43 +103,13 @@ class PreTrainedTokenizer:
 
     # Special and added tokens
 
-    @property
-    def start_token(self) -> str | None:
-        return self.bos_token or self.cls_token
-
-    @property
-    def end_token(self) -> str | None:
-        return self.eos_token or self.sep_token or self.eod_token
-
-    @property
-    def special_tokens_map(self) -> dict[str, Any]:
-        names = (*SPECIAL_NAMES, "additional_special_tokens")
-        return {name: getattr(self, name) for name in names if getattr(self, name)}
-
-    @property
-    def all_special_tokens(self) -> list[str]:
-        named = [getattr(self, name) for name in SPECIAL_NAMES]
-        return [token for token in dict.fromkeys(named + self.additional_special_tokens) if token]
-
-    @property
-    def all_special_ids(self) -> list[int]:
-        return [self._id(token) for token in self.all_special_tokens]
-
-    def _set_special_tokens(self, tokens: Mapping[str, Any]) -> None:
-        for name, value in tokens.items():
-            if name == "additional_special_tokens":
-                self.additional_special_tokens = list(dict.fromkeys([*getattr(self, name), *(value or ())]))
-            elif name in SPECIAL_NAMES and (value is None or isinstance(value, str)):
-                setattr(self, name, value)
-            else:
-                raise ConfigError(
-                    f"{type(self).__name__} cannot take {name}={value!r}. Its special tokens are the strings "
-                    f"{', '.join(SPECIAL_NAMES)} and the list additional_special_tokens."
-                )
-
     def add_special_tokens(self, special_tokens_dict: Mapping[str, Any]) -> int:
         """Name special tokens, as in {"pad_token": "<pad>"}. Returns how many ids were added."""
         self._set_special_tokens(special_tokens_dict)
+        return self.sanitize_special_tokens()
+
+    def sanitize_special_tokens(self) -> int:
+        """Give the next ids to the special tokens that have none. Returns how many were added."""
         return self.add_tokens(self.all_special_tokens)
 
     def add_tokens(self, new_tokens: str | Iterable[str], special_tokens: bool = False) -> int:
@@ -199,8 +157,13 @@ class PreTrainedTokenizer:
     def _unknown(self, token: str) -> DataError:
         return DataError(f"{type(self).__name__} has no token {token!r}. Add it, or give it an unk_token.")
 
-    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
-        return self._id(tokens) if isinstance(tokens, str) else [self._id(token) for token in tokens]
+    def convert_tokens_to_ids(self, tokens: str | Iterable[Any] | None) -> Any:
+        """The id of a token, or the ids of a list of tokens or of a list of such lists. None gives None."""
+        if tokens is None or isinstance(tokens, str):
+            return None if tokens is None else self._id(tokens)
+        return [
+            self._id(each) if isinstance(each, str) else self.convert_tokens_to_ids(each) for each in tokens
+        ]
 
     def _text_ids(self, text: str) -> list[int]:
         return self.convert_tokens_to_ids(self.tokenize(text))
@@ -217,26 +180,43 @@ class PreTrainedTokenizer:
         return_tensors: str | None = None,
         is_global: bool = False,
         device: str = "cuda",
+        **kwargs: Any,
     ) -> Any:
-        """The ids of a text, or of each in a list: as lists, NumPy ("np") or OneFlow ("of").
+        """The ids of a text, or of each text in a list. The other arguments are those of `convert_to_tensors`."""
+        rows = [
+            self.build_inputs_with_special_tokens(self._text_ids(one))
+            for one in ([text] if isinstance(text, str) else text)
+        ]
+        if device != "cuda":  # a subclass's own method need not have this argument
+            kwargs["device"] = device
+        ids = rows[0] if isinstance(text, str) else rows
+        return self.convert_to_tensors(ids, return_tensors=return_tensors, is_global=is_global, **kwargs)
 
-        A global tensor is broadcast over the first stage, on `device`; "cuda" means the run's device.
+    def convert_to_tensors(
+        self,
+        token_ids: Any,
+        return_tensors: str | None = None,
+        is_global: bool = False,
+        device: str = "cuda",
+        *,
+        placement: Any = None,
+        sbp: Any = None,
+    ) -> Any:
+        """A list of ids, or a list of such lists, as it is, as a NumPy array ("np") or a OneFlow tensor ("of").
+
+        Unless `placement` and `sbp` say otherwise, a global tensor is broadcast over the first stage, on `device`.
+        "cuda" means the run's device.
         """
         if return_tensors not in (None, "np", "of") or (is_global and return_tensors != "of"):
             raise ConfigError(
                 f"return_tensors={return_tensors!r} must be None, 'np' or 'of', and 'of' if is_global is set."
             )
-        rows = [
-            self.build_inputs_with_special_tokens(self._text_ids(one))
-            for one in ([text] if isinstance(text, str) else text)
-        ]
-        ids = rows[0] if isinstance(text, str) else rows
         if return_tensors is None:
-            return ids
-        if len(lengths := {len(row) for row in rows}) > 1:
+            return token_ids
+        if len(lengths := {len(row) for row in token_ids if isinstance(row, Sequence)}) > 1:
             raise DataError(f"Texts of {sorted(lengths)} tokens do not make one tensor. Pad their id lists.")
-        array = np.array(ids, np.int64)
-        return array if return_tensors == "np" else _to_oneflow(array, is_global, device)
+        array = np.array(token_ids, np.int64)
+        return array if return_tensors == "np" else _to_oneflow(array, is_global, device, placement, sbp)
 
     def encode_corpus(self, text: str) -> np.ndarray:
         """The ids of a long piece of plain text. Special tokens are neither added nor recognised."""
@@ -326,12 +306,14 @@ class PreTrainedTokenizer:
 
     # Saving
 
-    def save_vocabulary(self, save_directory: PathLike) -> tuple[str, ...]:
-        """Copy the files of `vocab_files_names` that this tokenizer was made from."""
+    def save_vocabulary(
+        self, save_directory: PathLike, filename_prefix: str | None = None
+    ) -> tuple[str, ...]:
+        """Copy the files of `vocab_files_names` that this tokenizer was made from, as `[<prefix>-]<name>`."""
         files = []
         for argument, name in self.vocab_files_names.items():
             if source := self.init_kwargs.get(argument):
-                target = Path(save_directory, name)
+                target = Path(save_directory, f"{filename_prefix}-{name}" if filename_prefix else name)
                 if not (target.exists() and target.samefile(source)):
                     shutil.copyfile(source, target)
                 files.append(str(target))
@@ -379,7 +361,7 @@ class PreTrainedTokenizer:
         return self
 
 
-def _to_oneflow(array: np.ndarray, is_global: bool, device: str) -> Any:
+def _to_oneflow(array: np.ndarray, is_global: bool, device: str, placement: Any, sbp: Any) -> Any:
     # Imported late: preparing text needs no OneFlow.
     from libai import parallel
     from libai.parallel.shards import from_local
@@ -387,5 +369,9 @@ def _to_oneflow(array: np.ndarray, is_global: bool, device: str) -> Any:
 
     if not is_global:
         return flow.tensor(array)
-    placement = parallel.get_layer_placement(0, None if device == "cuda" else device)
-    return from_local(flow.tensor(array), array.shape, placement, parallel.sbp())
+    if placement is None:
+        placement = parallel.get_layer_placement(0, None if device == "cuda" else device)
+    whole = from_local(
+        flow.tensor(array), array.shape, placement, [flow.sbp.broadcast] * placement.ranks.ndim
+    )
+    return whole if sbp is None else whole.to_global(sbp=sbp)

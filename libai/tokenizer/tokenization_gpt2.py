@@ -11,11 +11,13 @@ from libai.tokenizer.fast import FastTokenizer
 from libai.tokenizer.vocabulary_files import read_merges, read_token_ids
 from libai.utils.text_files import PathLike
 
+VOCAB_FILES_NAMES = {"vocab_file": "vocab.json", "merges_file": "merges.txt"}
+
 
 class GPT2Tokenizer(FastTokenizer):
     """With `add_bos_token`, each text starts with `bos_token`."""
 
-    vocab_files_names = {"vocab_file": "vocab.json", "merges_file": "merges.txt"}
+    vocab_files_names = VOCAB_FILES_NAMES
 
     def __init__(
         self,

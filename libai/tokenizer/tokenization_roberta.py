@@ -10,11 +10,13 @@ from libai.tokenizer.fast import FastTokenizer
 from libai.tokenizer.tokenization_gpt2 import byte_level_bpe
 from libai.utils.text_files import PathLike
 
+VOCAB_FILES_NAMES = {"vocab_file": "vocab.json", "merges_file": "merges.txt"}
+
 
 class RobertaTokenizer(FastTokenizer):
     """With `add_bos_token`, `encode` gives `<s> A </s>`, or `<s> A </s> </s> B </s>` for a pair."""
 
-    vocab_files_names = {"vocab_file": "vocab.json", "merges_file": "merges.txt"}
+    vocab_files_names = VOCAB_FILES_NAMES
 
     def __init__(
         self,

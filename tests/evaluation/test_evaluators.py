@@ -88,3 +88,16 @@ def test_nested_results():
     with logged() as lines:
         print_csv_format(results)
     assert lines == ["copypaste: wiki/lm/PPL=1.25", "copypaste: Acc@1=50.0"]
+
+
+def test_a_subclass_of_cls_evaluator_shares_its_list_of_predictions():
+    class WithOwnBatches(ClsEvaluator):
+        def process(self, inputs, outputs):
+            super().process(inputs, outputs)
+            self._predictions += [{"num_correct_topk": [3], "num_samples": 3}, "a note of its own"]
+
+    evaluator = WithOwnBatches(topk=(1,))
+    evaluator.process({"labels": np.array([0])}, {"prediction_scores": np.array([[0.0, 1.0]])})
+    assert evaluator.evaluate() == {"Acc@1": 75}
+    evaluator.reset()
+    assert evaluator._predictions == []

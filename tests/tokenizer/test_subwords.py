@@ -100,8 +100,6 @@ def test_berts_options(tmp_path):
     with logged() as records:
         BertTokenizer(words, do_lowercase=False)
     assert "ignores the keywords do_lowercase" in str(records)
-    with pytest.raises(ConfigError, match="do_chinese_wwm"):
-        BertTokenizer(words, do_chinese_wwm=True)
 
 
 @pytest.mark.parametrize("face", FACES)

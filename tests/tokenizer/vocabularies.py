@@ -25,3 +25,11 @@ def write_sentencepiece(folder, trainer=b""):
     pieces = [field(1, field(1, text.encode()) + b"\x15" + struct.pack("<f", -1)) for text in PIECES]
     (path := folder / "spiece.model").write_bytes(b"".join(pieces) + field(2, trainer))
     return path
+
+
+def write_chinese(folder):
+    """As Google's Chinese BERT has it: each character both alone and after ##."""
+    characters = [mark + character for mark in ("", "##") for character in "我喜欢北京杭研"]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "，", "cat", "##s", *characters]
+    (path := folder / "chinese.txt").write_text("\n".join(tokens), encoding="utf-8")
+    return path

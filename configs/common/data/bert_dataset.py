@@ -8,5 +8,11 @@ from .token_files import dataloader_with, tokenization_with
 
 tokenization = tokenization_with(LazyCall(BertTokenizer)(vocab_file="vocab.txt", do_lower_case=True))
 dataloader = dataloader_with(
-    BertDataset, "bert", max_seq_length=512, mask_lm_prob=0.15, short_seq_prob=0.1, binary_head=True
+    BertDataset,
+    "bert",
+    max_seq_length=512,
+    mask_lm_prob=0.15,
+    short_seq_prob=0.1,
+    binary_head=True,
+    masking_style="bert-cn-wwm",
 )

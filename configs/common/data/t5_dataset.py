@@ -2,11 +2,12 @@
 
 from libai.config import LazyCall
 from libai.data.datasets import T5Dataset
-from libai.tokenizer import T5Tokenizer
+from libai.tokenizer import t5_tokenizer
 
 from .token_files import dataloader_with, tokenization_with
 
-tokenization = tokenization_with(LazyCall(T5Tokenizer)(vocab_file="spiece.model", extra_ids=100))
+# vocab_file is a SentencePiece model, or BERT's vocab.txt.
+tokenization = tokenization_with(LazyCall(t5_tokenizer)(vocab_file="spiece.model", extra_ids=100))
 dataloader = dataloader_with(
     T5Dataset,
     "t5",

@@ -10,6 +10,7 @@ from libai.data.data_utils import IndexedDataset
 from libai.data.datasets.masked import MaskedDataset
 from libai.data.structures import UNSCORED, Instance, instance_from_arrays, padded
 from libai.errors import ConfigError
+from libai.tokenizer.chinese import continuation_ids
 from libai.utils.checks import check_count, check_probability
 from libai.utils.text_files import PathLike
 
@@ -19,6 +20,9 @@ class BertDataset(MaskedDataset):
 
     Whole words are chosen up to `mask_lm_prob` of the tokens. Of their tokens 80% become `[MASK]`, 10% a
     random token, and 10% stay. `lm_labels` has the true ids there, and `loss_mask` marks the places.
+
+    Token files that were made with `do_chinese_wwm` write the later characters of a Chinese word as `##x`. With
+    `masking_style="bert-cn-wwm"` that only groups them into words, and `input_ids` has the plain `x`.
     """
 
     _word_continues_with: str | None = "##"
@@ -37,8 +41,8 @@ class BertDataset(MaskedDataset):
         binary_head: bool = True,
         masking_style: str = "bert",
     ) -> None:
-        if masking_style != "bert":
-            raise ConfigError(f"masking_style={masking_style!r} is not available. Use 'bert'.")
+        if masking_style not in ("bert", "bert-cn-wwm"):
+            raise ConfigError(f"masking_style={masking_style!r} must be 'bert' or 'bert-cn-wwm'.")
         frame = 3 if binary_head else 2
         self.max_seq_length = check_count("max_seq_length", max_seq_length, frame + 2)
         self.longest, self.binary_head = max_seq_length - frame, binary_head
@@ -52,6 +56,10 @@ class BertDataset(MaskedDataset):
         self._ordinary[tokenizer.all_special_ids] = False
         self._replacements = np.flatnonzero(self._ordinary)
         self._continues = np.zeros(len(tokenizer), bool)
+        self._plain_ids = np.arange(len(tokenizer))
+        if masking_style == "bert-cn-wwm":
+            marked = continuation_ids(tokenizer.get_vocab())
+            self._plain_ids[list(marked.values())] = list(marked)
         if mark := self._word_continues_with:
             self._continues[[i for token, i in tokenizer.get_vocab().items() if token.startswith(mark)]] = (
                 True
@@ -70,6 +78,10 @@ class BertDataset(MaskedDataset):
         labels[chosen] = row[chosen]
         fate, others = random.random_sample(len(chosen)), random.choice(self._replacements, len(chosen))
         row[chosen] = np.where(fate < 0.8, self.mask_id, np.where(fate < 0.9, others, row[chosen]))
+        if (
+            self._plain_ids[ids] != ids
+        ).any():  # other text keeps its random tokens, and so is masked as "bert"
+            row = self._plain_ids[row]
 
         second = (places >= len(segments[0]) + 2) & (places < length)
         return instance_from_arrays(
