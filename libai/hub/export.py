@@ -55,9 +55,9 @@ def save_pretrained(
                 _write(draft, config, tensors, tokenizer, getattr(model, "pretrained", None))
             return _read_back(draft, head, type(model).__name__)
 
-        def exchange_tensors() -> Settings | None:
+        def exchange_tensors() -> Settings:
             try:
-                return write_draft() if parallel.is_main_process() else None
+                return write_draft() if parallel.is_main_process() else {}
             finally:
                 if parallel.get_world_size() > 1:
                     for _ in tensors:  # also after a failure, as the other ranks go on sending
@@ -104,11 +104,12 @@ def _candidates(model: nn.Module) -> list[tuple[Architecture, Head]]:
 
 def _express(model: nn.Module, architecture: Architecture, head: Head) -> tuple[dict, dict[str, Link]]:
     body = getattr(model, head.body) if head.body else model
-    if not isinstance(settings := getattr(body, "settings", None), Mapping):
+    if not isinstance(getattr(body, "settings", None), Mapping):
         raise ModelError(
             f"Export writes config.json from {type(body).__name__}.settings, which is missing. "
             "Keep the cfg that the model was built from there, as a dict."
         )
+    settings = dict(body.settings)
     needed = {**architecture.settings, **head.settings}
     if other := [
         f"{key}={settings[key]!r}" for key in needed if settings.get(key, needed[key]) != needed[key]

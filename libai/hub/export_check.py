@@ -17,8 +17,8 @@ from libai.config.nodes import as_config
 from libai.errors import HubError
 from libai.hub.mapping import Settings
 from libai.layers.adopt import adopt, users_parts
-from libai.layers.initializers import without_random_init
 from libai.layers.module_tensors import tensors_in
+from libai.layers.parameters import placeholder_weights
 from libai.models.contract import evaluation_mode
 from libai.parallel import shards
 from libai.runtime import flow, nn, private
@@ -44,7 +44,7 @@ def check_export(
         exported: the names that the export has a place for.
         zero_biases: the export has zeros for the biases that the model lacks, as the stock model has when new.
     """
-    with without_random_init():
+    with placeholder_weights():
         stock = adopt(stock_class(as_config(dict(settings))))
     weights = {name: tensor for name, tensor in model.state_dict().items() if name in exported}
     needed = {name: tensor for name, tensor in stock.state_dict().items() if name in exported}

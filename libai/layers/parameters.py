@@ -1,17 +1,34 @@
 """Make a layer's parameters where they belong, so that no rank ever holds more than its own shard."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from libai import parallel
-from libai.layers.initializers import InitMethod, initialize
+from libai.layers.initializers import InitMethod, initialize, without_random_init
 from libai.parallel.sharding import WHOLE
 from libai.parallel.shards import count_held, element_size
 from libai.runtime import flow, nn
 from libai.utils.memory import require_memory
 
 _WORTH_CHECKING = 2**20  # elements
+_placeholders: ContextVar[dict[Any, flow.Tensor] | None] = ContextVar("placeholders", default=None)
+
+
+@contextlib.contextmanager
+def placeholder_weights() -> Iterator[None]:
+    """For a model whose weights will be replaced by other tensors: those of one shape share undefined memory.
+
+    OneFlow has no meta device, and even its uninitialised tensors are resident.
+    """
+    token = _placeholders.set({})
+    try:
+        with without_random_init():
+            yield
+    finally:
+        _placeholders.reset(token)
 
 
 def require_room(shape: Sequence[int], elements_on_host: int, dtype: Any = flow.float32) -> None:
@@ -34,6 +51,10 @@ def create_parameter(
     stored_split = parallel.get_mesh().zero_stage == 3
     sbp = parallel.zero_sbp(shape, tensor_sbp) if stored_split else parallel.sbp(tensor=tensor_sbp)
     where = dict(dtype=dtype, placement=parallel.get_layer_placement(layer_idx), sbp=sbp)
+    if callable(init) and (shared := _placeholders.get()) is not None:
+        if (key := (tuple(shape), dtype, where["placement"], *sbp)) not in shared:
+            shared[key] = flow.empty(tuple(shape), **where)
+        return nn.Parameter(shared[key])
     if parallel.get_mesh().device_type == "cpu" and math.prod(shape) >= _WORTH_CHECKING:
         elements = sum(
             count_held(shape, where["placement"], sbp, rank) for rank in parallel.ranks_on_this_host()

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from libai.errors import HubError
-from libai.hub import load_pretrained, save_pretrained
+from libai.hub import load_pretrained, register_architecture, save_pretrained
 from libai.runtime import flow
 from libai.utils import distributed as dist
-from tests.hub.cases import NAMES, TINY, error, tensors
+from tests.hub.cases import NAMES, TINY, difference, error, expected, scores, tensors
+from tests.hub.own_architectures import OLMO2, QWEN3
 
 LAYOUTS = {
     "tensor": (dict(tensor_parallel_size=2), 0, NAMES),
@@ -27,6 +28,11 @@ for layout, (sizes, zero_stage, names) in LAYOUTS.items():
         np.testing.assert_equal(
             tensors(out / layout / name), tensors(TINY / name), err_msg=f"{layout} {name}"
         )
+
+    for own in map(register_architecture, (QWEN3, OLMO2)):
+        inputs, theirs = expected(f"../own/{own.model_type}")
+        found = scores(load_pretrained(TINY.with_name("own") / own.model_type), inputs)
+        assert difference(found, theirs, inputs) < 1e-5, (layout, own.model_type)
 
     # A new head, and added tokens that fall to more than one rank, are the same on every layout.
     flow.manual_seed(3)
