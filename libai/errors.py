@@ -41,5 +41,9 @@ class TrainingError(LibaiError, RuntimeError):
     """A run that must not go on, such as one whose loss is no longer finite."""
 
 
+class Untraceable(BaseException):
+    """Why a static graph cannot run a model faithfully. It is no `Exception`, so that a model cannot swallow it."""
+
+
 class Terminated(LibaiError):
     """The run was asked to stop by SIGTERM, and has saved its state."""

@@ -28,6 +28,7 @@ LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 OLD_PATHS = {"libai.utils.checkpoint", "libai.utils.distributed", "libai.evaluation.evaluator"}
 OLD_PATHS |= {f"libai.data.datasets.{name}" for name in ("cifar", "imagenet", "mnist")}
 OLD_PATHS |= {"libai.evaluation.reg_evaluator"}
+OLD_PATHS |= {"libai.models.utils.graph_base"}
 OLD_PATHS |= {f"libai.models.utils.model_loader.{file.stem}" for file in PACKAGE.glob("**/model_loader/*.py")}
 
 

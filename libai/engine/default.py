@@ -33,8 +33,6 @@ from libai.evaluation import inference_on_dataset, print_csv_format
 from libai.hub.pretrained import pretrained_vocab_size
 from libai.layers.adopt import adopt
 from libai.layers.initializers import layout_independent_init
-from libai.layers.recompute import recompute_eagerly
-from libai.models.utils.graph_parts import recomputed_blocks
 from libai.optim.prepare import prepare_optimizer
 from libai.runtime import flow, nn
 from libai.tokenizer import build_tokenizer
@@ -114,9 +112,9 @@ class DefaultTrainer(TrainerBase):
             self.graph_train = self.build_graph(cfg, model, self.optimizer, self.lr_scheduler, is_train=True)
             self.graph_eval = self.build_graph(cfg, model, is_train=False)
             return GraphTrainer(self.graph_train, self.train_loader, steps)
-        for block in recomputed_blocks(model) if cfg.train.activation_checkpoint.enabled else ():
-            recompute_eagerly(block)
-        return EagerTrainer(model, self.train_loader, self.optimizer, steps, amp=cfg.train.amp.enabled)
+        return EagerTrainer(
+            model, self.train_loader, self.optimizer, steps, amp=plan.amp, recompute=plan.recompute
+        )
 
     def resume_or_load(self, resume: bool = True) -> None:
         """With `resume`, go on from the last checkpoint. Without, or if there is none, take `train.load_weight`."""
@@ -188,7 +186,7 @@ class DefaultTrainer(TrainerBase):
         if train.dist.pipeline_trace_iter is not None and parallel.get_pipeline_parallel_size() > 1:
             assert isinstance(self._trainer, EagerTrainer)
             path = Path(train.output_dir, "trace.json")
-            built.append(PipelineTrace(self._trainer.runner, train.dist.pipeline_trace_iter, path))
+            built.append(PipelineTrace(self._trainer.executor.runner, train.dist.pipeline_trace_iter, path))
         if train.sample.enabled:
             built.append(
                 TextSample(train.sample, self.tokenizer, try_get_key(self.cfg, "model.cfg.max_seq_length"))

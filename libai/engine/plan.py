@@ -64,19 +64,22 @@ def plan_run(settings: RunSettings, cluster: Cluster, num_layers: int | None = N
     micro, steps = _batch_sizes(settings, mesh.data_parallel_size)
     if mesh.is_pipeline_model_parallel():  # this refuses a schedule that has too few micro-batches
         build_schedule(mesh.pipeline_schedule, mesh.pipeline_parallel_size, steps, mesh.pipeline_chunks)
-    obstacle = _graph_obstacle(settings, mesh) if settings.graph else "graph.enabled is False"
+    obstacle = _graph_obstacle(settings, mesh) if settings.graph else ""
+    use_graph = settings.graph and not obstacle
     if obstacle and settings.graph_required:
         raise ConfigError(f"graph.required is set, but {obstacle}. Change one of them.")
     notes = list(_notes_on_sizes(settings, mesh, micro))
-    if not obstacle:
+    if use_graph:
         notes += _notes_on_graph_memory(settings, mesh, cluster)
-    elif settings.graph:
+    elif obstacle:
         notes.append(f"{obstacle[0].upper()}{obstacle[1:]}, so it runs eagerly.")
+    elif settings.graph_required:
+        notes.append("graph.required has no effect, because graph.enabled is False.")
     if settings.amp and mesh.device_type == "cpu" and cluster.cpu_amp_obstacle:
         notes.append(f"train.amp.enabled is set, but this run is in float32: {cluster.cpu_amp_obstacle}.")
     elif settings.amp:
         notes.append("Training multiplies matrices in bfloat16, and sums and keeps weights in float32.")
-    return RunPlan(mesh, micro, steps, not obstacle, settings.amp, settings.recompute, tuple(notes))
+    return RunPlan(mesh, micro, steps, use_graph, settings.amp, settings.recompute, tuple(notes))
 
 
 def _mesh(layout: LayoutSettings, cluster: Cluster, num_layers: int | None) -> Mesh:

@@ -1,24 +1,24 @@
-"""The training loop, and one update in eager and in graph mode."""
+"""The training loop, and the trainers that feed an executor with micro-batches."""
 
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from libai import parallel
 from libai.data import seek
 from libai.data.seeding import seed_generators
+from libai.engine.executors.eager import EagerExecutor
+from libai.engine.executors.graph import join_rows
+from libai.engine.executors.graph_base import GraphBase
+from libai.engine.executors.update import run_update
 from libai.engine.hooks.base import HookBase
 from libai.errors import ConfigError, DataError, TrainingError
-from libai.kernels.precision import mixed_precision
-from libai.layers.micro_batch import count_rows
+from libai.layers.step import count_rows
+from libai.layers.update import Update
 from libai.models.contract import mean_over_ranks
-from libai.models.utils import GraphBase
-from libai.optim.update import apply_gradients, split_gradients_at_once
-from libai.parallel import shards
-from libai.pipeline.runner import Runner
 from libai.runtime import flow
 from libai.utils import progress
 from libai.utils.events import EventStorage, get_event_storage
@@ -47,21 +47,24 @@ class TrainerBase:
                 self._hooks.append(hook)
 
     def train(self, start_iter: int, max_iter: int) -> None:
-        self.iter = self.start_iter = start_iter
-        self.max_iter = max_iter
-        with EventStorage(start_iter) as self.storage:
-            try:
-                self.before_train()
-                for self.iter in range(start_iter, max_iter):
-                    self.storage.iter = self.iter
-                    self.before_step()
-                    self.run_step()
-                    progress.note("updated")
-                    self.after_step()
-                self.iter = self.storage.iter = max_iter
-            finally:
-                self.after_train()
-                progress.note("ended")
+        """Run the iterations from `start_iter` up to `max_iter`. The hooks' `after_train` runs even after an error."""
+        self.storage = EventStorage(start_iter)
+        self.start_iter, self.max_iter = start_iter, max_iter
+        self._move_to(start_iter)
+        with self.storage, ExitStack() as cleanup:
+            cleanup.callback(progress.note, "ended")
+            cleanup.callback(self.after_train)
+            self.before_train()
+            for iteration in range(start_iter, max_iter):
+                self._move_to(iteration)
+                self.before_step()
+                self.run_step()
+                progress.note("updated")
+                self.after_step()
+            self._move_to(max_iter)  # by which `after_train` tells a clean end from an error
+
+    def _move_to(self, iteration: int) -> None:
+        self.iter = self.storage.iter = iteration
 
     def before_train(self) -> None:
         for hook in self._hooks:
@@ -116,10 +119,21 @@ class _Updater(TrainerBase):
         seek(self.data_loader, self.consumed_samples)
         self._batches = None
 
+    @property
+    def _data_loader_iter(self) -> Iterator[Any]:
+        """The loader's iterator, under the name by which subclasses for the original LiBai read it."""
+        if self._batches is None:
+            self._batches = iter(self.data_loader)
+        return self._batches
+
+    @_data_loader_iter.setter
+    def _data_loader_iter(self, batches: Iterator[Any] | None) -> None:
+        self._batches = batches
+
     def _next(self) -> Any:
-        if self._batches is None or (data := next(self._batches, None)) is None:
-            self._batches = iter(self.data_loader)  # a loader that ends starts again
-            if (data := next(self._batches, None)) is None:
+        if (data := next(self._data_loader_iter, None)) is None:
+            self._batches = None  # a loader that ends starts again
+            if (data := next(self._data_loader_iter, None)) is None:
                 raise DataError("The train loader gives no batches.")
         return data
 
@@ -131,9 +145,9 @@ class _Updater(TrainerBase):
         batches = [get_batch(one, input_placement_device, mixup) for one in data]
         data_time = time.perf_counter() - start
 
-        outputs, grad_norm = self._update(batches)
-        self.write_metrics(outputs, data_time)
         storage = get_event_storage()
+        outputs, grad_norm = self._update(Update(batches, self.seed, self.consumed_rows, storage.iter))
+        self.write_metrics(outputs, data_time)
         if not math.isfinite(grad_norm):
             raise TrainingError(
                 f"The gradient norm is {grad_norm} at iteration {storage.iter}. Lower optim.lr."
@@ -145,7 +159,7 @@ class _Updater(TrainerBase):
         storage.samples = self.consumed_samples
         storage.tokens = self.consumed_tokens = self.consumed_tokens + sum(map(_count_tokens, batches))
 
-    def _update(self, batches: Sequence[Batch]) -> tuple[Mapping[str, Any], float]:
+    def _update(self, update: Update) -> tuple[Mapping[str, Any], float]:
         raise NotImplementedError
 
 
@@ -156,21 +170,29 @@ def _count_tokens(batch: Batch) -> int:
 
 
 class EagerTrainer(_Updater):
+    """Updates `model` eagerly, on `grad_acc_steps` micro-batches from `data_loader` at a time."""
+
     def __init__(
-        self, model: Any, data_loader: Any, optimizer: Any, grad_acc_steps: int = 1, *, amp: bool = False
+        self,
+        model: Any,
+        data_loader: Any,
+        optimizer: Any,
+        grad_acc_steps: int = 1,
+        *,
+        amp: bool = False,
+        recompute: bool = False,
     ) -> None:
         super().__init__(data_loader, grad_acc_steps)
-        self.model, self.optimizer, self.runner = model, optimizer, Runner(model)
-        self._amp = amp
-        split_gradients_at_once(optimizer)
+        self.model, self.optimizer = model, optimizer
+        self.executor = EagerExecutor(model, optimizer, amp=amp, recompute=recompute)
 
-    def _update(self, batches: Sequence[Batch]) -> tuple[Mapping[str, Any], float]:
-        with mixed_precision(self._amp, parallel.get_mesh().device_type):
-            outputs = self.runner(batches, self.seed, self.consumed_rows)
-        return outputs, apply_gradients(self.optimizer)
+    def _update(self, update: Update) -> tuple[Mapping[str, Any], float]:
+        return run_update(self.executor, self.optimizer, update)
 
 
 class GraphTrainer(_Updater):
+    """Updates the model of `graph`, a `GraphBase`, on `grad_acc_steps` micro-batches from `data_loader` at a time."""
+
     def __init__(self, graph: Any, data_loader: Any, grad_acc_steps: int = 1) -> None:
         super().__init__(data_loader, grad_acc_steps)
         if not isinstance(graph, GraphBase):
@@ -179,25 +201,10 @@ class GraphTrainer(_Updater):
             )
         self.graph = graph
 
-    def _update(self, batches: Sequence[Batch]) -> tuple[Mapping[str, Any], float]:
-        self.graph.seed, self.graph.first_sample = self.seed, self.consumed_rows
-        outputs = self.graph(
-            **{name: _joined(name, [batch[name] for batch in batches]) for name in batches[0]}
-        )
-        return outputs, self.graph.grad_norm
-
-
-def _joined(name: str, parts: Sequence[Any]) -> Any:
-    """Micro-batches as a graph takes them: each rank's own rows, one micro-batch after the other."""
-    first = parts[0]
-    if len(parts) == 1 or not isinstance(first, flow.Tensor):
-        return first
-    if len(shapes := {tuple(part.shape) for part in parts}) > 1:
-        raise DataError(
-            f"The field {name!r} has the shapes {sorted(shapes)} within one update, but a graph needs one. "
-            "Pad in a collate_fn given to the loader builder, or set graph.enabled=False."
-        )
-    local = flow.cat([part.to_local() for part in parts]) if shards.local_slices(first) else first.to_local()
-    return shards.from_local(
-        local, (len(parts) * first.shape[0], *first.shape[1:]), first.placement, first.sbp
-    )
+    def _update(self, update: Update) -> tuple[Mapping[str, Any], float]:
+        graph = self.graph
+        if type(graph).__call__ is GraphBase.__call__:
+            return graph.update(update), graph.grad_norm
+        # A subclass that has its own `__call__` expects the micro-batches joined.
+        graph.seed, graph.first_sample, graph.iteration = update.seed, update.first_row, update.iteration
+        return graph(**{name: join_rows(name, update.batches) for name in update.batches[0]}), graph.grad_norm

@@ -10,9 +10,8 @@ import numpy as np
 from libai import parallel
 from libai.evaluation.base import DatasetEvaluator, DatasetEvaluators
 from libai.layers.adopt import map_tensors
-from libai.layers.micro_batch import count_rows
+from libai.layers.step import count_rows
 from libai.models.contract import Outputs, evaluation_mode, run_model, sum_over_ranks
-from libai.models.utils import GraphBase
 from libai.parallel import shards
 from libai.runtime import flow, nn
 from libai.utils import progress
@@ -50,7 +49,7 @@ def inference_on_dataset(
             )
     module = model if isinstance(model, nn.Module) else model.model.to(nn.Module)
     # A graph has one input shape, and padding would enter the model's means, so a short batch runs eagerly.
-    for_short = module if getattr(type(model), "build", None) is GraphBase.build else model
+    for_short = module if getattr(model, "has_stock_build", False) else model
     seen = full = 0
     with evaluation_mode(module):
         for data in batches:

@@ -7,7 +7,7 @@ import numpy as np
 
 from libai import parallel
 from libai.errors import ModelError
-from libai.layers.micro_batch import MicroBatch
+from libai.layers.step import StepContext
 from libai.models import BertForPreTraining, RobertaForPreTraining
 from libai.models.contract import raise_faults, run_model
 from libai.parallel import shards
@@ -53,7 +53,7 @@ class _CachedScorer:
             ids, positions = np.array([row[-1:] for row in rows]), np.array([[len(row) - 1] for row in rows])
             self._mask = np.concatenate([self._mask, np.ones((len(rows), 1), bool)], 1)
         fields = {"input_ids": _place(ids)}
-        with MicroBatch(fields).activate() as micro:
+        with StepContext(fields).activate() as micro:
             if self._sources is not None and self._encoded is None:
                 source_ids, source_mask = _pad(self._sources, left=False)
                 fields["encoder_input_ids"] = _place(source_ids)

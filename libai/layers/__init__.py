@@ -17,6 +17,7 @@ from libai.layers.lm_logits import LMLogits
 from libai.layers.mlp import MLP
 from libai.layers.relative_bias import RelativePositionBias
 from libai.layers.self_attention import DotProductAttention, Rotary, SelfAttention
+from libai.layers.step import StepContext, step_context
 from libai.layers.transformer_layer import TransformerLayer
 from libai.layers.weight_grad import WeightGradStore
 
@@ -45,6 +46,7 @@ __all__ = [
     "SinePositionalEmbedding",
     "SoftTargetCrossEntropy",
     "SplitBWLinear",
+    "StepContext",
     "TransformerLayer",
     "VocabEmbedding",
     "WeightGradStore",
@@ -52,5 +54,6 @@ __all__ = [
     "drop_path",
     "merge_heads",
     "split_heads",
+    "step_context",
     "token_mean",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from libai import parallel
 from libai.layers.dropout import Dropout
-from libai.runtime import flow, nn, private
+from libai.runtime import flow, nn, patches, private
 
 
 def map_tensors(function: Callable[[flow.Tensor], Any], value: Any) -> Any:
@@ -21,7 +21,7 @@ def map_tensors(function: Callable[[flow.Tensor], Any], value: Any) -> Any:
 
 
 def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
-    """Make `module(*args, **kwargs)` call `around(forward, args, kwargs)`. A graph would skip a forward hook."""
+    """Make `module(*args, **kwargs)` call `around(forward, args, kwargs)`. A hook would not see the keywords."""
     inner = module.forward.__func__
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +31,7 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
 
 
 def runs_as(module: Any, kind: type[nn.Module]) -> bool:
-    """Whether calling `module`, or a graph's proxy of it, runs just `kind.forward`, with no code of a user's."""
+    """Whether calling `module` runs just `kind.forward`, and no code of a user's, so that a fused path may do."""
     origin = module.to(nn.Module) if isinstance(module, nn.graph.Proxy) else module
     return not private.has_forward_hooks(origin) and getattr(origin.forward, "__func__", None) is kind.forward
 
@@ -74,6 +74,8 @@ def adopt(model: nn.Module, layer_idx: int = 0) -> nn.Module:
                     whole = tensor.detach().to_global(placement=placement, sbp=parallel.sbp())
                     is_parameter = isinstance(tensor, nn.Parameter)
                     placed[tensor] = nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole
+                    for hook in patches.parameter_hooks.pop(tensor, ()):
+                        placed[tensor].register_hook(hook)
                 tensors[name], was_local = placed[tensor], True
         if was_local and not private.child_table(module) and parallel.get_mesh().num_stages > 1:
             _keep_together(module, placement)

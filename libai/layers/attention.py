@@ -8,11 +8,10 @@ from libai import kernels
 from libai.errors import ConfigError
 from libai.kernels.ops import arange
 from libai.layers.attention_heads import heads_divide, resolve_head_size
-from libai.layers.dropout import Dropout
+from libai.layers.dropout import Dropout, dropout_key
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.kv_cache import Cache, KeyValueCache, as_cache
 from libai.layers.linear import Linear, product_and_bias
-from libai.layers.micro_batch import dropout_key
 from libai.layers.residual import finish_branch
 from libai.parallel import sharding
 from libai.runtime import flow, nn

@@ -4,7 +4,8 @@ import logging
 
 from libai import kernels
 from libai.errors import DataError
-from libai.layers.micro_batch import current_micro_batch, within_range
+from libai.layers.ranges import within_range
+from libai.layers.step import StepContext, step_context
 from libai.runtime import flow, nn
 from libai.utils.logger import log_first_n
 
@@ -37,29 +38,25 @@ class ParallelCrossEntropyLoss(nn.Module):
 
 
 def token_mean(
-    losses: flow.Tensor, labels: flow.Tensor | None = None, *, mask: flow.Tensor | None = None
+    losses: flow.Tensor, labels: flow.Tensor | str | None = None, *, mask: flow.Tensor | str | None = None
 ) -> flow.Tensor:
     """The mean of per-token `losses` over the scored tokens of the whole update, however it is split.
 
-    Scored are the tokens whose label is not negative, or else each as much as `mask` says. Pass the
-    batch's own field, unchanged: the trainer counts its tokens before the first micro-batch runs.
+    Scored are the tokens whose label is not negative, or else each token as much as `mask` says. Give the name of
+    the batch's field, as in `token_mean(losses, "labels")`, or the field itself, unchanged: the trainer has counted
+    each field's tokens before the first micro-batch runs. Any other tensor is counted one micro-batch at a time.
     """
     if (labels is None) == (mask is None):
         raise TypeError("token_mean takes either labels or mask.")
-    kind, source = ("mask", mask) if labels is None else ("labels", labels)
+    kind, step = "mask" if labels is None else "labels", step_context()
+    name, source = _field_of(step, mask if labels is None else labels)
     weights = _beside(source, losses)
     weights = (weights if labels is None else weights >= 0).to(losses.dtype)
     total = (losses * (weights if weights.shape == losses.shape else weights.reshape(losses.shape))).sum()
 
-    micro = current_micro_batch()
-    name = (
-        next((name for name, field in micro.fields.items() if field is micro.original_of(source)), None)
-        if micro
-        else None
-    )
-    if micro is not None and (scored := micro.scored.get(f"{kind}_{name}")) is not None:
+    if step.training and (scored := step.training.scored.get((kind, name))) is not None:
         return total / (_beside(scored, losses).sum() if isinstance(scored, flow.Tensor) else scored)
-    if micro is not None and micro.num_in_update > 1:
+    if step.training and step.training.micro_batches > 1:
         log_first_n(
             logging.WARNING,
             f"token_mean was given {kind} that are not a field of the batch, so each micro-batch is averaged "
@@ -68,6 +65,18 @@ def token_mean(
         )
     count = weights.sum()
     mean = total / (count + (count == 0).to(count.dtype))
-    if micro is not None:
-        micro.token_counts.append((mean, count))
+    step.token_counts.append((mean, count))
     return mean
+
+
+def _field_of(step: StepContext, given: flow.Tensor | str) -> tuple[str, flow.Tensor]:
+    """The name and the tensor of the field that is given by either. The name is empty if it is not a field."""
+    if not isinstance(given, str):
+        original = step.training.original_of(given) if step.training else given
+        return next((name for name, field in step.fields.items() if field is original), ""), given
+    if given not in step.fields:
+        raise DataError(
+            f"token_mean was given the field {given!r}, but the step context has {list(step.fields)}. Outside the "
+            "trainer, pass the tensor, or call the model inside `with StepContext(batch).activate():`."
+        )
+    return given, step.fields[given]

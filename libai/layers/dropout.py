@@ -1,9 +1,27 @@
 """Dropout whose mask is a function of seed, sample and position, so it is the same on any layout."""
 
 from libai import kernels
-from libai.layers.micro_batch import dropout_key
+from libai.kernels import DropoutKey
+from libai.layers.step import active_step
 from libai.runtime import flow, nn
 from libai.utils.checks import check_probability
+
+
+def dropout_key(x: flow.Tensor) -> DropoutKey:
+    """Names the next mask by seed, sample and call."""
+    step = active_step()
+    if step is not None and step.training is not None and x.is_global:
+        rows = step.rows
+        return DropoutKey(
+            step.training.first_row(x.placement), 1 if x.shape[0] % rows else rows, step.next_stream()
+        )
+    # Outside a training step there is no sample number, so draw one. It is an op: a graph draws anew each run.
+    where = (
+        dict(device=x.device)
+        if x.is_local
+        else dict(placement=x.placement, sbp=[flow.sbp.broadcast] * len(x.sbp))
+    )
+    return DropoutKey(flow.randint(0, 2**24, (1,), **where), 1, 0)
 
 
 def dropout(x: flow.Tensor, p: float, training: bool) -> flow.Tensor:

@@ -11,8 +11,8 @@ from libai.errors import ConfigError, DataError
 from libai.kernels.basic import in_half_precision, summable_across_ranks
 from libai.layers.adopt import runs_as
 from libai.layers.initializers import InitMethod, xavier_normal
-from libai.layers.micro_batch import within_range
 from libai.layers.parameters import create_parameter, require_room
+from libai.layers.ranges import within_range
 from libai.parallel import sharding, shards
 from libai.runtime import flow, nn, private
 

@@ -1,8 +1,13 @@
-"""Tensors that a forward pass leaves on `self`, which whatever reorders or repeats that pass must follow."""
+"""What a forward pass leaves on `self`. Whatever repeats that pass, or interleaves several, must keep track of it."""
 
-from collections.abc import Iterable
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
+from libai.data.seeding import borrowed_generators
 from libai.runtime import flow, nn, private
 
 Slot = tuple[nn.Module, str]
@@ -41,7 +46,37 @@ def changes(before: Held, after: Held) -> Held:
     }
 
 
-def running_statistics(model: nn.Module) -> list[flow.Tensor]:
-    """The buffers that OneFlow's batch and instance norms update in place."""
-    norms = (module for module in model.modules() if "running_mean" in private.buffer_table(module))
-    return [buffer for norm in norms for buffer in private.buffer_table(norm).values() if buffer is not None]
+class EarlierState:
+    """The attributes and buffers of `modules`, and Python's and NumPy's generators, as they are now."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._attributes = {module: _copied(module) for module in modules}
+        self._generators = random.getstate(), np.random.get_state()
+
+    @contextlib.contextmanager
+    def brought_back(self) -> Iterator[None]:
+        """Inside, the modules are as they were. What is changed there is thrown away."""
+        present = {module: vars(module) for module in self._attributes}
+        with borrowed_generators():
+            random.setstate(self._generators[0])
+            np.random.set_state(self._generators[1])
+            for module, attributes in self._attributes.items():
+                object.__setattr__(module, "__dict__", attributes)
+            try:
+                yield
+            finally:
+                for module, attributes in present.items():
+                    object.__setattr__(module, "__dict__", attributes)
+
+
+def _copied(module: nn.Module) -> dict[str, Any]:
+    """A module's `__dict__`, with copies of whatever a forward pass could change in place."""
+
+    def own(value: Any) -> Any:
+        if isinstance(value, flow.Tensor):
+            return value if value.requires_grad or isinstance(value, nn.Parameter) else value.clone()
+        if value is private.buffer_table(module):
+            return type(value)((name, own(buffer)) for name, buffer in value.items())
+        return value.copy() if type(value) in (list, dict, set) else value
+
+    return {name: own(value) for name, value in vars(module).items()}

@@ -1,6 +1,5 @@
 """Activation recomputation: keep only a block's inputs, and run it again for its backward pass."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,10 +8,9 @@ from libai import parallel
 from libai.errors import ModelError
 from libai.layers.adopt import map_tensors, moved, wrap_forward
 from libai.layers.block import Block
-from libai.layers.micro_batch import current_micro_batch
-from libai.layers.module_tensors import Slot, changes, held_by, running_statistics, tensors_in
+from libai.layers.module_tensors import EarlierState, Slot, changes, held_by, tensors_in
+from libai.layers.step import active_step
 from libai.layers.transformer_layer import TransformerLayer
-from libai.parallel import shards
 from libai.runtime import flow, nn, private
 
 
@@ -62,8 +60,8 @@ def _with_tensors(value: Any, tensors: Any) -> Any:
 
 
 def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    micro = current_micro_batch()
-    if micro is None or not flow.is_grad_enabled() or any(x.is_lazy for x in tensors_in((args, kwargs))):
+    step = active_step()
+    if step is None or not flow.is_grad_enabled() or any(x.is_lazy for x in tensors_in((args, kwargs))):
         return forward(*args, **kwargs)
     if placement is not None and parallel.get_mesh().num_stages > 1:
         args, kwargs = moved((args, kwargs), placement)  # the pipeline is cut here, outside what runs twice
@@ -72,10 +70,11 @@ def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], a
     if not any(trains):
         return forward(*args, **kwargs)  # no backward pass would come back to this call
     call = map_tensors(lambda x: x.detach(), (args, kwargs))
-    replay, results = dataclasses.replace(micro, faults=[], token_counts=[]), []
-    seed = hash((micro.seed, micro.number, micro.recomputed)) % 2**31
-    micro.recomputed += 1
-
+    replay, results, earlier = step.replay(), [], EarlierState(block.modules())
+    training = step.training
+    place = (training.seed, training.place.first_row) if training and training.place else (0, 0)
+    seed = hash((*place, step.recomputed)) % 2**31
+    step.recomputed += 1
     slots: list[Slot] = []
 
     def run(tensors: Any) -> Any:
@@ -85,8 +84,9 @@ def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], a
 
     def first_run(ctx: Any, *tensors: flow.Tensor) -> Any:
         ctx.save_for_backward(*tensors)  # OneFlow releases a node only if it has saved something
-        before, returned = held_by(block.modules()), run(tensors)
-        # What the block leaves on `self`, such as an auxiliary loss, is an output too.
+        before, losses_before = held_by(block.modules()), len(step.losses)
+        returned = run(tensors)
+        # Extra losses, and tensors that the block leaves on `self`, are outputs too: they need gradients.
         for (module, name), (value, _) in changes(before, held_by(block.modules())).items():
             if before.get((module, name), [None])[0] is value:
                 raise ModelError(
@@ -94,34 +94,30 @@ def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], a
                     "which recomputation would do twice. Return the tensors, or assign a new one each time."
                 )
             slots.append((module, name))
-        results.append((returned, _read(slots)))
+        results.append((returned, _read(slots), step.losses[losses_before:]))
+        del step.losses[losses_before:]
         return tuple(y.detach() for y in tensors_in(results[0]))  # fresh tensors: an output may be an input
 
     def second_run(ctx: Any, *gradients: flow.Tensor) -> Any:
         leaves = [x.detach().requires_grad_(flag) for x, flag in zip(tensors_in(call), trains, strict=True)]
-        current, statistics = _read(slots), {buffer: buffer.clone() for buffer in running_statistics(block)}
-        with flow.enable_grad(), dataclasses.replace(replay).activate():
+        again = replay.replay()
+        # The block must see its buffers and counters as the first run did, and must not advance them again.
+        with flow.enable_grad(), again.activate(), earlier.brought_back():
             returned = run([private.identity(x) if x.requires_grad else x for x in leaves])
-        outputs = tensors_in((returned, _read(slots)))
-        _write(slots, current)
+            outputs = tensors_in((returned, _read(slots), again.losses))
         pairs = [
             (y, dy) for y, dy in zip(outputs, gradients, strict=True) if y.requires_grad and dy is not None
         ]
         flow.autograd.backward([y for y, _ in pairs], [dy for _, dy in pairs])
-        for buffer, value in statistics.items():
-            shards.copy_into(buffer, value)
         return tuple(flow.zeros_like(x) if x.requires_grad and x.grad is None else x.grad for x in leaves)
 
     outputs = tensors_in(private.apply_function("Recompute", first_run, second_run, *inputs))
-    returned, left = _with_tensors(results.pop(), outputs)
-    _write(slots, left)
+    returned, left, losses = _with_tensors(results.pop(), outputs)
+    for (module, name), value in zip(slots, left, strict=True):
+        vars(module)[name] = value
+    step.losses += losses
     return returned
 
 
 def _read(slots: list[Slot]) -> list[Any]:
     return [vars(module)[name] for module, name in slots]
-
-
-def _write(slots: list[Slot], values: list[Any]) -> None:
-    for (module, name), value in zip(slots, values, strict=True):
-        vars(module)[name] = value

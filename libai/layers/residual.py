@@ -2,8 +2,7 @@
 
 from libai import kernels
 from libai.layers.adopt import runs_as
-from libai.layers.dropout import Dropout
-from libai.layers.micro_batch import dropout_key
+from libai.layers.dropout import Dropout, dropout_key
 from libai.runtime import flow, nn
 
 

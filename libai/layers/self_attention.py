@@ -8,10 +8,10 @@ from libai.errors import ConfigError
 from libai.kernels.ops import arange
 from libai.layers.adopt import runs_as
 from libai.layers.attention_heads import heads_divide, merge_heads, resolve_head_size, split_heads
+from libai.layers.dropout import dropout_key
 from libai.layers.initializers import InitMethod, xavier_normal
 from libai.layers.kv_cache import Cache, as_cache
 from libai.layers.linear import Linear
-from libai.layers.micro_batch import dropout_key
 from libai.parallel import sharding
 from libai.runtime import flow, nn
 from libai.utils.checks import check_probability

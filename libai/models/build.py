@@ -41,6 +41,7 @@ def build_graph(
         )
     graph = instantiate(cfg.graph.train_graph if is_train else cfg.graph.eval_graph, **settings)
     graph.max_shapes = try_get_key(cfg, "graph.max_shapes", default=graph.max_shapes)
+    graph.required = try_get_key(cfg, "graph.required", default=False)
     if (level := try_get_key(cfg, "graph.debug", default=-1)) >= 0:
         graph.debug(level)
     return graph

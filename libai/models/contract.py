@@ -3,13 +3,14 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from libai import parallel
 from libai.errors import DataError, ModelError
-from libai.layers.micro_batch import MicroBatch
+from libai.layers.step import StepContext
 from libai.parallel import shards
 from libai.runtime import flow, nn
 
@@ -40,14 +41,45 @@ def check_fields(model: nn.Module, names: Sequence[str]) -> None:
         raise DataError(f"{forward} needs {missing[0]!r}, but the batch has only {', '.join(names)}.")
 
 
-def as_outputs(returned: Any, micro: MicroBatch) -> Outputs:
+def with_reports(returned: Any, step: StepContext) -> Any:
+    """What a model returned in training, with the extra losses and figures that its layers gave to `step`."""
+    if step.training is None or not isinstance(returned, Mapping) or not (step.losses or step.figures):
+        return returned
+    reports: dict[str, list[Any]] = {}
+    for name, value in (*step.losses, *step.figures):
+        reports.setdefault(name, []).append(value)
+    if twice := sorted(reports.keys() & returned.keys()):
+        raise ModelError(
+            f"{twice[0]!r} is both an output of the model and a report to its step context. Rename one."
+        )
+    step.losses.clear()
+    step.figures.clear()
+    totals = {name: _sum_on_last_stage(values) for name, values in reports.items()}
+    return {
+        **returned,
+        **{name: x if "loss" in name else x / len(reports[name]) for name, x in totals.items()},
+    }
+
+
+def _sum_on_last_stage(values: Sequence[Any]) -> Any:
+    last = parallel.get_layer_placement(-1)
+    first, *others = (
+        x.to_global(sbp=parallel.sbp()).to_global(placement=last).sum()
+        if isinstance(x, flow.Tensor) and x.is_global
+        else x
+        for x in values
+    )
+    return sum(others, first)
+
+
+def as_outputs(returned: Any, step: StepContext) -> Outputs:
     if not isinstance(returned, Mapping):
         raise ModelError(
             f"The model's forward returned a {type(returned).__name__}. It must return a dict, "
             'such as {"loss": loss}.'
         )
     weights = {
-        key: count for key, value in returned.items() for mean, count in micro.token_counts if value is mean
+        key: count for key, value in returned.items() for mean, count in step.token_counts if value is mean
     }
     return Outputs(returned, weights)
 
@@ -61,6 +93,8 @@ def total_loss(outputs: Mapping[str, Any]) -> flow.Tensor:
             'In training, at least one key must contain "loss". Does the batch have labels?'
         )
     for key, value in outputs.items():
+        if isinstance(value, Real) and "loss" not in key:
+            continue
         if not isinstance(value, flow.Tensor) or value.numel() != 1:
             found = (
                 f"of shape {tuple(value.shape)}"
@@ -72,13 +106,11 @@ def total_loss(outputs: Mapping[str, Any]) -> flow.Tensor:
             )
     total = losses[0]
     if len(losses) > 1:
-        last = parallel.get_layer_placement(-1)
         if key := next((key for key, x in outputs.items() if "loss" in key and x.is_local), ""):
             raise ModelError(
                 f"The loss {key!r} is a local tensor. Compute it from the model's tensors, or leave it out."
             )
-        losses = [x.to_global(sbp=parallel.sbp()).to_global(placement=last).sum() for x in losses]
-        total = sum(losses[1:], losses[0])
+        total = _sum_on_last_stage(losses)
     if not total.requires_grad:
         raise ModelError(
             "The loss does not depend on any trainable parameter. Is it detached, or the model frozen?"
@@ -132,13 +164,15 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def run_model(model: Callable[..., Any], fields: Mapping[str, Any]) -> Outputs:
-    """One checked forward pass outside training, of a module or a graph."""
+def run_model(
+    model: Callable[..., Any], fields: Mapping[str, Any], forward: Callable[..., Any] | None = None
+) -> Outputs:
+    """One checked forward pass outside training, of a module or a graph. `forward` is called in a module's place."""
     if not isinstance(model, nn.Module):
         outputs = model(**fields)
         return outputs if isinstance(outputs, Outputs) else Outputs(outputs)
     check_fields(model, list(fields))
-    with MicroBatch(fields).activate() as micro:
-        outputs = as_outputs(model(**fields), micro)
-    raise_faults(micro.faults, [fields])
+    with StepContext(fields).activate() as step:
+        outputs = as_outputs((forward or model)(**fields), step)
+    raise_faults(step.faults, [fields])
     return outputs

@@ -37,7 +37,8 @@ def split_gradients_at_once(optimizer: Any) -> None:
     if parallel.get_mesh().zero_stage == 2:
         for parameter in trainable_parameters(optimizer):
             if not parallel.same_sbp(sbp := update_sbp(parameter), parameter.sbp):
-                parameter.register_hook(lambda gradient, sbp=sbp: gradient.to_global(sbp=sbp))
+                # Not the parameter's own method, whose hooks wait for the end of the update.
+                flow.Tensor.register_hook(parameter, lambda gradient, sbp=sbp: gradient.to_global(sbp=sbp))
 
 
 @contextlib.contextmanager

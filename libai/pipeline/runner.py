@@ -2,13 +2,14 @@
 
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from libai import parallel
 from libai.layers import WeightGradStore
-from libai.layers.micro_batch import MicroBatch, micro_batches_of_update
-from libai.models.contract import as_outputs, check_fields, raise_faults, total_loss
+from libai.layers.step import StepContext
+from libai.layers.update import Update, steps_of
+from libai.models.contract import as_outputs, check_fields, raise_faults, total_loss, with_reports
 from libai.optim.update import gradients_left_partial
 from libai.parallel import shards
 from libai.pipeline.cut import Passage, TiedWeights, cutting
@@ -24,37 +25,47 @@ def _order(name: str, ranks: int, micro_batches: int, chunks: int) -> list[Actio
 
 
 class Runner:
-    """Leaves the update's gradients, not yet reduced among data ranks, in the parameters' `grad`."""
+    """Leaves the update's gradients, not yet reduced among data ranks, in the parameters' `grad`.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._tied = model, TiedWeights()
+    `forward_and_backward`, if given, is called with each micro-batch's fields in place of `model`. Its passes
+    cannot be cut into stages, so the micro-batches then run one after the other.
+    """
+
+    def __init__(self, model: nn.Module, forward_and_backward: Callable[..., Any] | None = None) -> None:
+        self._model, self._tied, self._forward_and_backward = model, TiedWeights(), forward_and_backward
         # Set this to a list to collect (pipeline rank, action, start, end). It makes each action finish first.
         self.spans: list[tuple[int, Action, float, float]] | None = None
 
-    def __call__(
-        self, batches: Sequence[Mapping[str, Any]], seed: int, first_sample: int
-    ) -> dict[str, list[flow.Tensor]]:
+    def __call__(self, update: Update) -> dict[str, list[flow.Tensor]]:
         """Returns each output's value in each micro-batch."""
-        check_fields(self._model, list(batches[0]))
-        micro_batches = micro_batches_of_update(batches, seed, first_sample)
+        check_fields(self._model, list(update.batches[0]))
+        steps = steps_of(update)
         outputs: dict[str, list[flow.Tensor]] = {}
 
-        def forward(micro: MicroBatch) -> flow.Tensor:
-            with micro.activate():
-                returned = as_outputs(self._model(**micro.fields), micro)
+        def forward(step: StepContext) -> flow.Tensor:
+            with step.activate():
+                returned = (self._forward_and_backward or self._model)(**step.fields)
+                returned = as_outputs(with_reports(returned, step), step)
             loss = total_loss(returned)
-            for key, value in returned.items():
-                outputs.setdefault(key, []).append(value.detach())
-            micro.token_counts.clear()
-            return loss if len(batches) == 1 else loss / len(batches)
+            for key, x in returned.items():
+                outputs.setdefault(key, []).append(
+                    x.detach() if isinstance(x, flow.Tensor) else flow.tensor(float(x))
+                )
+            step.token_counts.clear()
+            return loss if len(steps) == 1 else loss / len(steps)
 
         with gradients_left_partial():
-            if parallel.get_mesh().num_stages == 1:
-                for micro in micro_batches:
-                    forward(micro).backward()
+            if self._forward_and_backward is not None:
+                for step in steps:
+                    forward(step)
+                for parameter in (p for p in self._model.parameters() if p.grad is not None):
+                    parameter.grad = parameter.grad / len(steps)
+            elif parallel.get_mesh().num_stages == 1:
+                for step in steps:
+                    forward(step).backward()
             else:
-                self._pipeline([Passage(functools.partial(forward, m), self._tied) for m in micro_batches])
-        raise_faults([fault for micro in micro_batches for fault in micro.faults], batches)
+                self._pipeline([Passage(functools.partial(forward, step), self._tied) for step in steps])
+        raise_faults([fault for step in steps for fault in step.faults], update.batches)
         return outputs
 
     def _pipeline(self, passages: list[Passage]) -> None:

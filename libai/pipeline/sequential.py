@@ -11,7 +11,9 @@ from libai import parallel
 from libai.errors import ConfigError, DataError, TrainingError
 from libai.layers.adopt import adopt, map_tensors, moved
 from libai.layers.initializers import layout_independent_init
+from libai.layers.update import Update
 from libai.models.contract import mean_over_ranks
+from libai.optim.gradient_hooks import hooks_on_whole_gradients
 from libai.optim.history import updates_done
 from libai.optim.update import apply_gradients
 from libai.parallel import shards
@@ -143,8 +145,10 @@ class PipelineLayer(nn.Module):
         self.train()
         self._runner = self._runner or Runner(self)
         # Dropout goes by the sample's number. The optimizer's count gives it, as a checkpoint restores that.
-        first_sample = updates_done(optimizer) * len(inputs)
-        loss = mean_over_ranks(self._runner(batches, self._seed, first_sample))["loss"]
+        iteration = updates_done(optimizer)
+        with hooks_on_whole_gradients(optimizer):
+            outputs = self._runner(Update(batches, self._seed, iteration * len(inputs), iteration))
+        loss = mean_over_ranks(outputs)["loss"]
         if not np.isfinite(norm := apply_gradients(optimizer)):
             raise TrainingError(f"The gradient norm is {norm} at a loss of {loss}, so nothing was updated.")
         if scheduler is not None:

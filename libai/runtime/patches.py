@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import oneflow as flow
@@ -11,6 +13,11 @@ from libai.runtime import cuda_ops, missing_ops, norms, optimizers
 
 # Functions that run before every optimizer's `step`, and may refuse it by raising.
 step_guards: set[Callable[[], None]] = set()
+# By a tensor's id, how often `tensor.data = ...` has given it other memory.
+data_assignments: Counter[int] = Counter()
+# The gradient hooks that users have registered on each parameter, which OneFlow does not let us list.
+parameter_hooks: dict[flow.Tensor, list[Callable[..., Any]]] = {}
+_hooks_held_back = ContextVar("hooks_held_back", default=False)
 
 
 def install() -> None:
@@ -21,6 +28,8 @@ def install() -> None:
     missing_ops.install()
     optimizers.install()
     _guard_optimizer_steps()
+    _count_data_assignments()
+    _record_parameter_hooks()
     _leave_adding_a_tuple_to_the_tuple()
 
 
@@ -85,3 +94,35 @@ def wrapping_random_fills(wrap: Callable[[Callable[..., Any]], Callable[..., Any
             for name in "normal_", "uniform_":  # the Xavier and Kaiming fills end in one of these
                 stack.enter_context(replaced(owner, name, wrap(getattr(owner, name))))
         yield
+
+
+def _count_data_assignments() -> None:
+    """A graph goes on reading the memory that it was compiled with, and OneFlow cannot tell that a tensor has moved."""
+    plain = flow.Tensor.data
+
+    def assign(tensor: flow.Tensor, value: flow.Tensor) -> None:
+        plain.__set__(tensor, value)
+        data_assignments[id(tensor)] += 1
+
+    flow.Tensor.data = property(plain.__get__, assign)
+
+
+def _record_parameter_hooks() -> None:
+    """So that an update can run a parameter's hooks itself, in both modes and on every layout."""
+
+    def register_hook(parameter: flow.Tensor, hook: Callable[..., Any]) -> None:
+        flow.Tensor.register_hook(
+            parameter, lambda gradient: None if _hooks_held_back.get() else hook(gradient)
+        )
+        parameter_hooks.setdefault(parameter, []).append(hook)
+
+    flow.nn.Parameter.register_hook = register_hook
+
+
+@contextlib.contextmanager
+def parameter_hooks_held_back() -> Iterator[None]:
+    token = _hooks_held_back.set(True)
+    try:
+        yield
+    finally:
+        _hooks_held_back.reset(token)

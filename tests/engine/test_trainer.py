@@ -109,7 +109,7 @@ def test_any_optimizer_and_a_hooks_own_rate_work_alike_in_both_modes(tmp_path, n
 )
 def test_a_model_that_breaks_the_contract_is_told_how(tmp_path, mode, returns, error, message):
     with pytest.raises(error, match=message):
-        DefaultTrainer(regression(tmp_path, mode, returns=returns)).train()
+        DefaultTrainer(regression(tmp_path, mode, "graph.required=False", returns=returns)).train()
     assert not list(tmp_path.glob("model_*"))
 
 
@@ -174,8 +174,15 @@ def test_a_graph_compiles_each_new_shape_up_to_its_limit(tmp_path):
         return column(tmp_path / name)
 
     np.testing.assert_allclose(run("graph"), run("eager", "graph.enabled=False"), atol=1e-5)
-    with pytest.raises(DataError, match="graph.max_shapes=1 .* graph.enabled=False"):
-        run("limited", "graph.max_shapes=1")
+    with logged() as records:
+        np.testing.assert_allclose(
+            run("limited", "graph.max_shapes=1", "graph.required=False"),
+            column(tmp_path / "eager"),
+            atol=1e-5,
+        )
+    assert "runs eagerly from here on, because the batches come in more than graph.max_shapes=1" in str(
+        records
+    )
 
 
 class Marked(GPTForPreTraining):

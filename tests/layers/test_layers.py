@@ -5,7 +5,7 @@ from libai import layers
 from libai.errors import ConfigError, DataError, TrainingError
 from libai.layers import WeightGradStore
 from libai.layers.initializers import Normal, _normal_bands
-from libai.layers.micro_batch import micro_batches_of_update
+from libai.layers.update import Update, steps_of
 from libai.runtime import flow, nn
 from libai.utils import distributed as dist
 from tests.layers import numpy_layers as ref
@@ -194,7 +194,7 @@ def test_drop_path_drops_whole_samples():
 def test_dropout_masks_follow_sample_and_call():
     def masks(first_sample, rows):
         x = placed(np.ones((rows, 64)))
-        with micro_batches_of_update([{"x": x}], 7, first_sample)[0].activate():
+        with steps_of(Update([{"x": x}], 7, first_sample))[0].activate():
             return [dist.tton(layers.Dropout(0.5)(x)) for _ in range(2)]
 
     (first, second), (later, _) = masks(0, 4), masks(2, 2)
@@ -207,11 +207,11 @@ def test_token_mean_is_over_the_whole_update(by):
     losses, scored = RNG.random((2, 20)), np.arange(20) < np.array([[2], [20]])
     field = scored.astype(np.float64) if by == "mask" else np.where(scored, 1, -100)
     shares = []
-    for row, micro in enumerate(
-        micro_batches_of_update([{"y": placed(field[i : i + 1])} for i in range(2)], 0, 0)
-    ):
+    for row, micro in enumerate(steps_of(Update([{"y": placed(field[i : i + 1])} for i in range(2)]))):
         with micro.activate():
-            shares.append(dist.tton(layers.token_mean(placed(losses[row]), **{by: micro.fields["y"]})))
+            shares.append(
+                dist.tton(layers.token_mean(placed(losses[row]), **{by: micro.fields["y"] if row else "y"}))
+            )
     assert np.mean(shares) == pytest.approx(losses[scored].mean())
     assert dist.tton(layers.token_mean(placed(losses), placed(np.full((2, 20), -100)))) == 0
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from libai.config import LazyCall, LazyConfig
 from libai.engine import DefaultTrainer
-from libai.engine import trainer as updaters
+from libai.engine.executors import update as updaters
 from libai.runtime import flow
 from libai.utils import distributed as dist
 from tests.runs import GPT
@@ -61,7 +61,7 @@ class Normed(flow.nn.Module):
         return {"loss": flow.nn.functional.cross_entropy(self.blocks(x), labels)}
 
 
-# Batch norm's statistics are updated, once per pass, in a graph and under recomputation too.
+# Batch norm's statistics are updated, once per pass, in the default mode and under recomputation too.
 variances = []
 for options in (
     [],
@@ -70,7 +70,11 @@ for options in (
 ):
     cfg = LazyConfig.load(GPT)
     cfg.model, cfg.dataloader.train.dataset = LazyCall(Normed)(), LazyCall(Points)()
-    options += [f"train.output_dir={sys.argv[1]}/normed{len(variances)}", "train.train_iter=2"]
+    options += [
+        f"train.output_dir={sys.argv[1]}/normed{len(variances)}",
+        "train.train_iter=2",
+        "graph.required=False",
+    ]
     trainer = DefaultTrainer(LazyConfig.apply_overrides(cfg, options))
     trainer.train()
     variances.append(dist.tton(trainer.model.blocks[1][0].running_var))

@@ -22,6 +22,7 @@ CHOSEN = [
     "eager sgd clip pp2 acc8 dualpipev",
     "graph user drop pp2 acc2",
     "eager user drop pp2 acc4 dualpipev recompute",
+    "eager user drop pp2 acc2 recompute model.on_self=True",
     "graph sgd drop dp2 tp2 sp zero3",
     "eager adam dp2 pp2 zero2 acc2",
     "eager sgd clip dp2 pp2 zero1 acc2",

@@ -8,6 +8,7 @@ import pytest
 from libai import layers
 from libai.checkpoint import Checkpointer
 from libai.errors import ConfigError, ModelError
+from libai.layers.update import Update
 from libai.optim.update import apply_gradients
 from libai.parallel import shards
 from libai.pipeline import Action, LayerDesc, PipelineLayer, register_schedule, stage_owners
@@ -86,17 +87,17 @@ for schedule in "1f1b", "dualpipev", "last_first":
             for batch in batches:
                 (model(**batch)["loss"] / 4).backward()
             expected = gradients(model)
-            runner(batches, 0, 0)
+            runner(Update(batches))
             np.testing.assert_allclose(gradients(model), expected, atol=1e-6, err_msg=f"{schedule}, {trap}")
     with pytest.raises(ModelError, match="Chain.kept is a list"):
-        Runner(Chain("list on self"))(batches, 0, 0)
+        Runner(Chain("list on self"))(Update(batches))
 
 # A rank holds its own stages' parameters.
 lay_out("dualpipev")
 model = Chain(None)
 held = [index for index, layer in enumerate(model.layers) if layer.weight.to_local().numel()]
 assert held == [[0, 3], [1, 2]][dist.get_rank()]
-Runner(model)(batches, 0, 0)
+Runner(model)(Update(batches))
 assert layers.WeightGradStore.pending() == 0 and apply_gradients(flow.optim.SGD(model.parameters(), 0.1)) > 0
 
 described = [LayerDesc(nn.Linear, 4, 4), flow.tanh, LayerDesc(layers.Linear, 4, 4), nn.Linear(4, 3)]

@@ -1,7 +1,7 @@
 """The base run of the tests: a 4-layer GPT of width 32, with a global batch of 8 and 4 updates an epoch."""
 
 from configs.common.models.gpt import pretrain_model as model
-from configs.common.models.graph import graph  # noqa: F401
+from configs.common.models.graph import graph
 from configs.common.optim import optim
 from configs.common.train import train
 from libai.config import LazyCall
@@ -28,6 +28,7 @@ dataloader = dict(
     test=[LazyCall(build_nlp_test_loader)(dataset=LazyCall(Tokens)(size=13, first=100), num_workers=0)],
 )
 
+graph.required = True  # or a test of graph mode would pass on an eager run
 optim.lr = 3e-3
 optim.eps = 1e-5  # the key bias has no true gradient, and a smaller eps lets Adam magnify its rounding
 train.update(

@@ -13,9 +13,9 @@ WIDTH = 16
 
 
 class Block(nn.Module):
-    def __init__(self, dropout, layer_idx):
+    def __init__(self, dropout, layer_idx, on_self):
         super().__init__()
-        self.layer_idx = layer_idx
+        self.layer_idx, self.on_self = layer_idx, on_self
         self.decoder = layers.TransformerLayer(
             WIDTH,
             32,
@@ -34,16 +34,22 @@ class Block(nn.Module):
 
     def forward(self, x, mask, memory):
         x = self.decoder(x, mask, memory, mask)
-        self.penalty = (x * x).mean()  # left on a block that may be recomputed
+        if self.on_self:
+            self.penalty = (x * x).mean()  # left on a block that may be recomputed
+        else:
+            layers.step_context().add_loss("block", (x * x).mean() / 4)
+            layers.step_context().log("block_mean", x.mean())
         return x + self.gain * self.plain(x)
 
 
 class UserModel(nn.Module):
-    def __init__(self, hidden_layers=4, dropout=0.0):
+    def __init__(self, hidden_layers=4, dropout=0.0, on_self=False):
+        """With `on_self`, extra losses are kept in attributes, and not given to the step context."""
         super().__init__()
+        self.on_self = on_self
         self.tokens = layers.VocabEmbedding(65, WIDTH, padding_idx=3, init_method=nn.init.xavier_uniform_)
         self.memory = layers.Conv1D(WIDTH, WIDTH)
-        self.blocks = nn.ModuleList([Block(dropout, index) for index in range(hidden_layers)])
+        self.blocks = nn.ModuleList([Block(dropout, index, on_self) for index in range(hidden_layers)])
         self.norm = layers.RMSLayerNorm(WIDTH, layer_idx=-1)
         self.up = layers.Linear(WIDTH, 32, parallel="col", layer_idx=-1)
         self.down = layers.Linear(32, WIDTH, parallel="row", layer_idx=-1)
@@ -53,13 +59,17 @@ class UserModel(nn.Module):
     def forward(self, input_ids, labels):
         x = first = self.tokens(input_ids)
         memory = self.memory(x)  # made in the first stage, read in all
-        self.penalty = (memory * memory).mean()  # kept on self from the first stage to the last
+        penalty = (memory * memory).mean()
+        if self.on_self:
+            self.penalty = penalty  # kept on self from the first stage to the last
         mask = (input_ids % 5 != 0).unsqueeze(1).unsqueeze(1)
         for block in self.blocks:
             x = block(x, mask, memory)
         x = self.norm(x + first.to_global(placement=dist.get_layer_placement(-1)))
         logits = self.head(self.down(flow.relu(self.up(x))) + x, self.tokens.weight)
         lm_loss = layers.token_mean(self.loss(logits, labels), labels)
+        if not self.on_self:
+            return {"lm_loss": lm_loss, "penalty_loss": penalty}
         return {"lm_loss": lm_loss, "penalty_loss": self.penalty, "block_loss": self.blocks[0].penalty}
 
 

@@ -1,0 +1,168 @@
+"""One compiled graph: a trace of the model for one shape of batch, and one state of its Python values."""
+
+import contextlib
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from libai import parallel
+from libai.engine.executors.graph_memory import Gradients, Variables
+from libai.engine.executors.python_state import PythonState
+from libai.errors import Untraceable
+from libai.layers import Linear
+from libai.layers.adopt import runs_as
+from libai.layers.step import StepContext, Training, count_rows
+from libai.layers.update import Scored, numbers_on
+from libai.models.contract import Outputs, as_outputs, with_reports
+from libai.runtime import flow, nn, private
+from libai.runtime.tracing import making_global_tensors, outside_the_trace, traced_ops
+from libai.utils.user_code import users_line
+
+if TYPE_CHECKING:
+    from libai.engine.executors.graph_base import GraphBase
+
+_RANDOM_OP = re.compile(
+    "dropout|random_mask_like|uniform.*|normal|bernoulli|randperm|exponential|multinomial.*"
+)
+_WRITING_OP = re.compile("embedding_renorm|assign.*")
+
+
+class CompiledGraph:
+    """`graph` is a `GraphBase` that has not run yet. With `gradients` it trains, and leaves its gradients there.
+
+    The first `run` traces the model, and raises `Untraceable` on every rank if a graph would not be faithful.
+    """
+
+    def __init__(self, graph: "GraphBase", gradients: Gradients | None) -> None:
+        self._graph, self._gradients = graph, gradients
+        self._model = model = graph.model.to(nn.Module)
+        self._variables, self._state = Variables(model), PythonState(model)
+        graph.use_variables(self._variables.by_tensor, _weights_that_stay(model))
+        if gradients is not None:
+            graph.gradients = gradients
+        self._filled: list[tuple[flow.Tensor, flow.Tensor]] = []  # each parameter, and its gradient's buffer
+        self._names: tuple[list[str], ...] = ()  # of the outputs, their weights and the faults
+
+    def change(self) -> str:
+        """What has changed since the trace, so that this graph is no longer right; or nothing."""
+        change = self._state.change() or self._variables.change()
+        if parallel.get_world_size() > 1 and self._state.runs_users_code:  # all ranks must decide alike
+            return next(filter(None, parallel.all_gather_py_object(change)), "")
+        return change
+
+    def run(
+        self, fields: Mapping[str, flow.Tensor], seed: int, first_row: int, scored: Scored
+    ) -> tuple[Outputs, list[tuple[str, flow.Tensor]]]:
+        """The outputs for `fields`, which hold all micro-batches, and the faults that the layers have counted."""
+        graph, steps = self._graph, self._graph.grad_acc_steps
+        stages = range(parallel.get_pipeline_parallel_size() if graph.is_train else 0)
+        starts = [first_row + step * count_rows(fields) // steps for step in range(steps)]
+        positions = [numbers_on(parallel.get_stage_placement(stage), starts, flow.int64) for stage in stages]
+        counts = [
+            numbers_on(parallel.get_layer_placement(-1), [n] * steps, flow.float32) for n in scored.values()
+        ]
+        if not graph.is_compiled:
+            # Lists go in and out, because OneFlow makes op names of a dict's keys.
+            vars(graph)["build"] = functools.partial(self._trace, list(fields), list(scored), seed)
+        if self._gradients is not None:
+            self._gradients.clear()
+        with self._variables.up_to_date():
+            values, weights, faults, _ = nn.Graph.__call__(graph, list(fields.values()), positions, counts)
+        for parameter, buffer in self._filled:
+            parameter.grad = buffer
+        names, weighted, messages = self._names
+        outputs = Outputs(dict(zip(names, values, strict=True)), dict(zip(weighted, weights, strict=True)))
+        return outputs, list(zip(messages, faults, strict=True))
+
+    def _trace(
+        self, names: list, kinds: list, seed: int, tensors: list, positions: list, counts: list
+    ) -> tuple:
+        graph = self._graph
+        marks = (
+            [mark(x) for mark, x in zip(graph.stage_marks, positions, strict=True)] if positions[1:] else []
+        )
+        step = StepContext(dict(zip(names, tensors, strict=True)))
+        if graph.is_train:
+            first_row, scored = {x.placement: x for x in positions}, dict(zip(kinds, counts, strict=True))
+            step.training = Training(
+                seed, first_row.__getitem__, graph.grad_acc_steps, scored, None, graph.original_of
+            )
+        with _failing_on_all_ranks(), self._without_gradients():
+            with (
+                self._state.watching(),
+                step.activate(),
+                _local_tensors_made_global(graph.makes_tensors_global),
+                graph.tracing_real_modules(lambda returned: with_reports(returned, step)),
+            ):
+                outputs = as_outputs(type(graph).build(graph, **step.fields), step)
+            _check_trace(self._model, outputs)
+            if self._gradients is not None:
+                scale = 1.0 if graph.has_stock_build else 1 / graph.grad_acc_steps
+                self._filled = self._gradients.store_traced(graph.gradients, self._variables.by_tensor, scale)
+        self._names = list(outputs), list(outputs.weights), [message for message, _ in step.faults]
+        return list(outputs.values()), list(outputs.weights.values()), [n for _, n in step.faults], marks
+
+    @contextlib.contextmanager
+    def _without_gradients(self) -> Iterator[None]:
+        """A trace leaves lazy tensors in `grad`, which are of no use outside it."""
+        try:
+            yield
+        finally:
+            for tensor in (*self._variables.by_tensor, *self._variables.by_tensor.values()):
+                if tensor.grad is not None and tensor.grad.is_lazy:
+                    tensor.grad = None
+
+
+def _weights_that_stay(model: nn.Module) -> set[flow.Tensor]:
+    """Most of a model: the weights that only a stock `Linear` owns, which multiplies by them where they lie."""
+    owners = Counter(p for module in model.modules() for p in private.parameter_table(module).values())
+    return {m.weight for m in model.modules() if runs_as(m, Linear) and owners[m.weight] == 1}
+
+
+def _local_tensors_made_global(enabled: bool) -> contextlib.AbstractContextManager:
+    return (
+        making_global_tensors(parallel.get_layer_placement(0), parallel.sbp())
+        if enabled
+        else contextlib.nullcontext()
+    )
+
+
+@contextlib.contextmanager
+def _failing_on_all_ranks() -> Iterator[None]:
+    """Whatever ends a trace becomes `Untraceable`. If the model itself is at fault, the eager run will raise it."""
+    reason = ""
+    try:
+        yield
+    except (Exception, Untraceable) as error:
+        first_line = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip().partition("\n")[0]
+        reason = (
+            str(error) if isinstance(error, Untraceable) else f"a graph cannot trace it ({first_line:.120})"
+        )
+        if line := users_line(error):
+            reason += f", at {line}"
+    with outside_the_trace():
+        reasons = parallel.all_gather_py_object(reason)
+    if any(reasons):
+        raise Untraceable(next(filter(None, reasons)))
+
+
+def _check_trace(model: nn.Module, outputs: Outputs) -> None:
+    for key, value in outputs.items():
+        if value is not None and not (isinstance(value, flow.Tensor) and value.is_lazy):
+            raise Untraceable(
+                f"its output {key!r} is a {type(value).__name__} that the graph does not compute"
+            )
+    for name, parameter in model.named_parameters():
+        if parameter.grad is not None and parameter.grad.is_lazy:
+            raise Untraceable(f"it reaches {name} through a reference that it keeps outside its modules")
+    for op in traced_ops():
+        kind, module = op.user_conf.op_type_name, op.name.partition("-")[0]
+        attributes = op.user_conf.attr
+        if _RANDOM_OP.fullmatch(kind) and not (kind == "dropout" and attributes["rate"].at_float == 0):
+            raise Untraceable(
+                f"{module} draws random numbers ({kind}), which a graph cannot repeat on a resume"
+            )
+        if _WRITING_OP.fullmatch(kind) or (kind == "normalization" and attributes["training"].at_bool):
+            raise Untraceable(f"{module} changes a parameter or a buffer in place ({kind})")

@@ -1,0 +1,38 @@
+"""The eager executor: the model's Python runs for every micro-batch. Its results define the right answer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from libai import parallel
+from libai.engine.executors.marks import recomputed_blocks
+from libai.kernels.precision import mixed_precision
+from libai.layers.recompute import recompute_eagerly
+from libai.layers.update import Update
+from libai.optim.update import split_gradients_at_once
+from libai.pipeline.runner import Runner
+from libai.runtime import nn
+
+
+class EagerExecutor:
+    """Runs `model` under the mesh's pipeline schedule. `recompute` turns on activation recomputation for good.
+
+    `forward_and_backward`, if given, is called with each micro-batch's fields in place of the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        *,
+        amp: bool = False,
+        recompute: bool = False,
+        forward_and_backward: Callable[..., Any] | None = None,
+    ) -> None:
+        self.runner, self._amp = Runner(model, forward_and_backward), amp
+        for block in recomputed_blocks(model) if recompute else ():
+            recompute_eagerly(block)
+        split_gradients_at_once(optimizer)
+
+    def __call__(self, update: Update) -> Mapping[str, Any]:
+        with mixed_precision(self._amp, parallel.get_mesh().device_type):
+            return self.runner(update)

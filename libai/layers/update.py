@@ -1,0 +1,80 @@
+"""The micro-batches of one optimizer update, and the step context that each of them gets."""
+
+import functools
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from libai import parallel
+from libai.errors import DataError
+from libai.layers.step import Place, StepContext, Training, count_rows
+from libai.parallel import shards
+from libai.runtime import flow
+
+Scored = dict[tuple[str, str], float]
+
+
+class Update(NamedTuple):
+    """`batches` are the micro-batches, each as global tensors by field. The rest places them in the run."""
+
+    batches: Sequence[Mapping[str, Any]]
+    seed: int = 0
+    first_row: int = 0
+    iteration: int = 0
+
+
+def numbers_on(placement: Any, values: Sequence[float], dtype: Any) -> flow.Tensor:
+    sbp = [flow.sbp.broadcast] * placement.ranks.ndim
+    return shards.from_local(flow.tensor(values, dtype=dtype), (len(values),), placement, sbp)
+
+
+def scored_per_micro_batch(batches: Sequence[Mapping[str, Any]]) -> Scored:
+    """For each field that could be labels or a loss mask, the update's scored tokens per micro-batch.
+
+    Ranks also compare their shapes here, since a collective on unequal shapes hangs or gives garbage.
+    """
+    counts: Scored = {}
+    shapes = []
+    for name, tensor in (item for batch in batches for item in batch.items()):
+        if not isinstance(tensor, flow.Tensor):
+            continue
+        shapes.append((name, tuple(tensor.shape)))
+        if tensor.is_floating_point() and tensor.ndim > 2:
+            continue
+        values = shards.read_local(tensor) if shards.is_first_replica(tensor) else np.zeros(0)
+        for kind, count in ("labels", np.count_nonzero(values >= 0)), ("mask", values.sum(dtype=np.float64)):
+            counts[kind, name] = counts.get((kind, name), 0.0) + float(count)
+    gathered = parallel.all_gather_array(
+        np.array([zlib.crc32(repr(shapes).encode()), *counts.values()], np.float64)
+    )
+    if (gathered[:, 0] != gathered[0, 0]).any():
+        seen = "; ".join(
+            f"rank {rank}: {dict(s)}" for rank, s in enumerate(parallel.all_gather_py_object(shapes))
+        )
+        raise DataError(
+            f"The ranks' batches differ in shape ({seen}). Pad all samples to one length, or pad in a "
+            "collate_fn given to the loader builder."
+        )
+    totals = gathered[:, 1:].sum(0)
+    return {key: (total or 1.0) / len(batches) for key, total in zip(counts, totals.tolist(), strict=True)}
+
+
+def steps_of(update: Update) -> list[StepContext]:
+    """A context for each micro-batch of an eager update."""
+
+    def as_tensor(row: int) -> Callable[[Any], flow.Tensor]:
+        return functools.cache(lambda placement: numbers_on(placement, [row], flow.int64))
+
+    batches, steps, row = update.batches, [], update.first_row
+    scored, rows = scored_per_micro_batch(batches), sum(map(count_rows, batches))
+    for fields in batches:
+        place = Place(update.iteration, row, update.first_row, rows)
+        steps.append(
+            StepContext.for_training(
+                fields, Training(update.seed, as_tensor(row), len(batches), scored, place)
+            )
+        )
+        row += count_rows(fields)
+    return steps
