@@ -117,7 +117,11 @@ def _copy(target: flow.Tensor, value: Any, is_global: bool) -> None:
         list(range(parallel.get_world_size())) if target.is_local else target.placement.ranks.ravel().tolist()
     )
     for box in boxes.split(boxes.whole(target.shape), _BLOCK):
-        block = None if source is None else source.array[(*box, ...)].astype(DTYPES[dtype], copy=False)
+        block = (
+            None
+            if source is None
+            else source.array[boxes.within(box, source.box)].astype(DTYPES[dtype], copy=False)
+        )
         block = _send(block, boxes.shape_of(box), dtype, holders)
         for shard in own:
             if block is not None and (part := boxes.overlap(box, shard.box)) is not None:

@@ -152,7 +152,7 @@ class ModelLoaderHuggerFace(ModelLoader):
             if copy in stored:
                 stored.setdefault(original, stored[copy])
         own = architecture.head_of(self._model_class()) if self._is_of(architecture) else None
-        converted, used = {}, set()
+        converted, used = {}, set[str]()
         # For a class that is not ours, the stored tensors decide which head they belong to.
         for head in (
             [own] if own else [head for head in architecture.heads if head.body] or architecture.heads
