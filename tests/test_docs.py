@@ -35,7 +35,7 @@ from tests.ranks import ROOT, run_ranks
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES += [ROOT / "projects" / name / "README.md" for name in TEMPLATES]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
-RUN_ELSEWHERE = {"docs/new-project.md"}  # by tests/projects/test_new.py
+RUN_ELSEWHERE = {"docs/new-project.md", "docs/tutorial.md"}  # by test_new.py and test_tutorial.py
 
 SMALL_GPT = (
     "model.cfg.hidden_layers=2 model.cfg.hidden_size=16 model.cfg.ffn_hidden_size=32 graph.enabled=False"
