@@ -20,6 +20,7 @@ MODELS = [
     "distilbert/distilbert-base-uncased",
     "google-t5/t5-small",
     "google/vit-base-patch16-224",
+    "microsoft/swin-tiny-patch4-window7-224",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
 ]
 TEXTS = "The ferry leaves at nine, so we had better finish our coffee and walk down.", "It rained all week."
@@ -27,7 +28,7 @@ TOLERANCE, SIZES = 1e-4, (1, 2)
 
 
 def inputs_for(name: str) -> dict[str, np.ndarray]:
-    if "vit" in name:
+    if "vit" in name or "swin" in name:
         return dict(pixel_values=np.random.default_rng(0).uniform(-1, 1, (2, 3, 224, 224)).astype(np.float32))
     tokenizer = load_tokenizer(name)
     rows = [tokenizer.encode(text) for text in TEXTS]

@@ -95,8 +95,9 @@ def dotted_keys(value, path):
 def config_lines():
     for file in COMMON.rglob("*.py"):
         for section, value in unresolved(LazyConfig.load(file)).items():
-            # A model's keys are those of the file's `cfg`, and the sizes of ViT share one set.
-            shallow = "cfg" in value or file.parent.name == "vit" and "tiny" not in file.name
+            # A model's keys are those of the file's `cfg`, and the sizes of a vision model share one set.
+            inherits = file.parent.parent.name == "models" and "\nfrom ." in file.read_text()
+            shallow = "cfg" in value or inherits
             for key in [section] if shallow else dotted_keys(value, section):
                 if not re.search(r"\.(transform|transforms)\.", key):
                     yield f"config {file.relative_to(COMMON)} {key}"

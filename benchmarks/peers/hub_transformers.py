@@ -22,6 +22,8 @@ _T5 |= dict(relative_attention_num_buckets=8, relative_attention_max_distance=6)
 _LABELS = dict(id2label={0: "no", 1: "maybe", 2: "yes"})
 _GPT = dict(vocab_size=37, n_embd=16, n_layer=2, n_head=4, n_positions=12, bos_token_id=1, eos_token_id=2)
 _ROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=50.0))
+_SWIN = dict(_LABELS, image_size=16, patch_size=2, embed_dim=6, window_size=4, mlp_ratio=2.0)
+_PADDED = dict(image_size=[16, 20], window_size=3, qkv_bias=False)
 TINY = {
     "gpt2": ("GPT2LMHeadModel", _GPT),
     "bert": ("BertForPreTraining", _TEXT),
@@ -39,6 +41,33 @@ TINY = {
         dict(_T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False, num_decoder_layers=1),
     ),
     "vit": ("ViTForImageClassification", dict(_BERT | _LABELS, image_size=8, patch_size=4)),
+    "swin": ("SwinForImageClassification", dict(_SWIN, depths=[2, 2], num_heads=[2, 3])),
+    "swin-padded": (
+        "SwinForImageClassification",
+        dict(
+            _SWIN | _PADDED,
+            depths=[2, 2],
+            num_heads=[1, 2],
+            layer_norm_eps=0.01,
+            use_absolute_embeddings=True,
+        ),
+    ),
+    "swinv2": (
+        "Swinv2ForImageClassification",
+        # Narrower heads, with a scale of 100, put transformers' own float32 scores 1e-4 from its float64 ones.
+        dict(
+            _SWIN,
+            embed_dim=16,
+            depths=[2, 1],
+            num_heads=[2, 1],
+            window_size=6,
+            pretrained_window_sizes=[3, 0],
+        ),
+    ),
+    "swinv2-wide": (
+        "Swinv2ForImageClassification",
+        dict(_SWIN | _PADDED, depths=[2], num_heads=[2], hidden_act="relu"),
+    ),
 }
 _DECODER = dict(_TEXT | _ROPE, num_key_value_heads=2, bos_token_id=1, eos_token_id=2, pad_token_id=None)
 OWN = {
@@ -86,6 +115,8 @@ def tiny(folder, cases=TINY):
         for key, parameter in model.named_parameters():  # equal norms and zero biases would hide a mix-up
             is_scale = parameter.ndim == 1 and key.endswith("weight")
             parameter.data = torch.randn_like(parameter) * 0.2 + is_scale
+            if key.endswith("logit_scale"):  # from 5 to beyond SwinV2's cap of 100
+                parameter.data += torch.linspace(1.6, 5.0, len(parameter)).reshape(-1, 1, 1)
         model.save_pretrained(folder / name)
         (folder / name / "generation_config.json").unlink(missing_ok=True)
         mask = (np.arange(8) < np.array([[8], [5]])).astype(np.int64)
@@ -97,6 +128,9 @@ def tiny(folder, cases=TINY):
             inputs["decoder_input_ids"] = random.integers(3, 37, (2, 6))
         elif name == "vit":
             inputs = dict(pixel_values=random.standard_normal((2, 3, 8, 8), np.float32))
+        elif name.startswith("swin"):
+            size = np.broadcast_to(settings["image_size"], 2)
+            inputs = dict(pixel_values=random.standard_normal((2, 3, *size), np.float32))
         expected = {**inputs, "scores": scores(load(folder / name, True), inputs)}
         safetensors.numpy.save_file(expected, folder / name / "expected.safetensors")
 

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from libai.config.lazy import LazyConfig
 from libai.config.names import parameters, takes_any_keyword
 from libai.config.nodes import as_config, config_errors, nearest
-from libai.config.python_files import SHIPPED, refuse_unavailable
+from libai.config.python_files import SHIPPED
 from libai.errors import ConfigError
 
 
@@ -74,7 +74,6 @@ def get_config(config_path: str) -> DictConfig:
     """A fresh copy of a config that ships with LiBai, such as `common/train.py`."""
     path = SHIPPED / config_path
     if not path.is_file():
-        refuse_unavailable(path.parts)
         close = nearest(config_path, (file.relative_to(SHIPPED) for file in SHIPPED.rglob("*.py")))
         raise ConfigError(f"LiBai ships no config {config_path}. The nearest is {close}.")
     return LazyConfig.load(path)

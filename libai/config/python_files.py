@@ -36,17 +36,6 @@ _PACKAGE = Path(__file__).resolve().parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parents[1] / "configs"
 
 _serial = itertools.count()
-_UNAVAILABLE = {"swin": "Swin", "swinv2": "SwinV2", "resmlp": "ResMLP"}
-
-
-def refuse_unavailable(parts: Sequence[str]) -> None:
-    """For a config that was not found: name its model, if that is one that LiBai does not have."""
-    for folder, name in itertools.pairwise(parts):
-        if folder == "models" and name in _UNAVAILABLE:
-            raise ConfigImportError(
-                f"{_UNAVAILABLE[name]} is not available yet, and neither are its configs. "
-                "For images, use configs/common/models/vit/."
-            )
 
 
 def run_config_file(path: Path) -> dict[str, Any]:
@@ -166,7 +155,6 @@ class _Load:
         elif self.sources.is_dir(base):
             module = ModuleType(name)
         else:
-            refuse_unavailable(base.parts)
             shipped = SHIPPED.joinpath(*name.split(".")).with_suffix(".py").is_file()
             hint = (
                 f" For the one that ships with LiBai, write `from configs.{name} import ...`."
@@ -200,7 +188,6 @@ class _Load:
                 return self._view(importlib.import_module(name), {})
         known = any(each.startswith(f"{name}.") for each in self.sources.files[importer].imports)
         if not known and not any(base.is_dir() for base in bases):
-            refuse_unavailable(name.split("."))
             shipped = (
                 ".".join(file.relative_to(SHIPPED).with_suffix("").parts) for file in SHIPPED.rglob("*.py")
             )

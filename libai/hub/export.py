@@ -36,7 +36,7 @@ def save_pretrained(
     after the model that its files describe has given the outputs of `model` on random inputs.
     """
     architecture, head, config, links = describe(model)
-    state = model.state_dict()
+    state = architecture.without_constants(model.state_dict())
     config = {**_token_ids(model, tokenizer, architecture), **config}
     if head.classifier:
         count = state[f"{head.classifier[0]}.weight"].shape[0]
@@ -123,7 +123,7 @@ def _express(model: nn.Module, architecture: Architecture, head: Head) -> tuple[
         config["problem_type"] = problem_type
 
     links = architecture.tensor_links(head, settings, "" if head.bare else architecture.prefix)
-    state = model.state_dict()
+    state = architecture.without_constants(model.state_dict())
     if extra := [name for name in state if name not in links]:
         raise HubError(f"the tensors {', '.join(extra[:5])}")
     in_head = [links[name] for name in state if name.rpartition(".")[0] in {link.ours for link in head.links}]
@@ -169,6 +169,9 @@ def _their_tensors(
 
 
 def _unfused(link: Link, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    if link.leading_axis:
+        yield link.names[0], values[0]
+        return
     parts = {name: np.empty(link.their_shape(values.shape), np.float32) for name in link.names}
     for name, ours, theirs, count in link.pieces(len(values)):
         (parts[name].T if link.transposed else parts[name])[theirs : theirs + count] = values[

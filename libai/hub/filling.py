@@ -37,7 +37,7 @@ def match(recipe: Recipe, state: Mapping[str, Any]) -> Match:
     links, found = architecture.tensor_links(head, recipe.settings), Match()
     replaced = head.classifier and recipe.stored_labels != recipe.settings[head.classifier[1]]
     faults = []
-    for name, tensor in state.items():
+    for name, tensor in architecture.without_constants(state).items():
         link = links.get(name)
         if link is None or (replaced and head.classifier and name.startswith(f"{head.classifier[0]}.")):
             found.new.append(name)
@@ -57,7 +57,7 @@ def match(recipe: Recipe, state: Mapping[str, Any]) -> Match:
     # An override may leave layers out, so the published model decides what is a stranger.
     links = architecture.tensor_links(head, recipe.published)
     published = {n for link in links.values() for n in link.names if recipe.settings != recipe.published}
-    for name, tensor in stored.items():
+    for name, tensor in architecture.without_constants(stored).items():
         if tensor.name in used or _CONSTANTS.fullmatch(name):
             continue
         if original := stored.get(architecture.copies.get(name, "")):
@@ -102,6 +102,9 @@ def fill(state: Mapping[str, Any], links: Mapping[str, Link], stored: Mapping[st
     """Copy this rank's slices of the stored tensors into `state`. Nothing here communicates."""
     for shard in local_shards((name, state[name]) for name in links):
         link, columns = links[shard.key], boxes.whole(shard.shape[1:])
+        if link.leading_axis:
+            shard.array[...] = stored[link.names[0]].read(shard.box[1:])
+            continue
         for piece in link.pieces(shard.shape[0]):
             tensor = stored[piece.name]
             length = min(piece.length, tensor.shape[-1 if link.transposed else 0] - piece.theirs)

@@ -49,6 +49,7 @@ class Link:
         rows: the setting that counts the tensor's rows, if an override may change it. A vocabulary may grow, and a
             table of positions may shrink.
         only_in: their classes that must have the tensor. Empty means all of them.
+        leading_axis: our tensor has a first axis of size 1 that theirs lacks.
     """
 
     ours: str
@@ -57,6 +58,7 @@ class Link:
     transposed: bool = False
     rows: str | None = None
     only_in: tuple[str, ...] = ()
+    leading_axis: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -67,6 +69,8 @@ class Link:
         return replace(self, ours=ours + self.ours, theirs=tuple(theirs + name for name in self.names))
 
     def their_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        if self.leading_axis:
+            return tuple(shape[1:])
         upright = (shape[0] // len(set(self.names)), *shape[1:])
         return upright[::-1] if self.transposed else upright
 
@@ -190,6 +194,8 @@ class Architecture:
         zero_biases: their model has every bias, so export writes zeros for those that ours lacks.
         read: completes the settings from config.json, the stored tensors and the file's name.
         write: completes config.json from the settings, or raises an error that names what it cannot express.
+        constants: the last parts of the names of buffers that each side computes from the settings. They are
+            neither loaded nor exported.
     """
 
     model_type: str
@@ -205,6 +211,10 @@ class Architecture:
     read: Callable[[Mapping[str, Any], Mapping[str, Any], str], Settings] = lambda config, stored, where: {}
     write: Callable[[Settings], dict[str, Any]] = lambda settings: {}
     aliases: Mapping[str, str] = field(default_factory=dict)
+    constants: tuple[str, ...] = ()
+
+    def without_constants(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: each for name, each in tensors.items() if name.rpartition(".")[2] not in self.constants}
 
     def read_config(self, config: Mapping[str, Any], where: str, stored: Mapping[str, Any] = {}) -> Settings:
         """The settings that a config.json stands for, given the `stored` tensors."""

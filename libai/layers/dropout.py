@@ -1,9 +1,11 @@
 """Dropout whose mask is a function of seed, sample and position, so it is the same on any layout."""
 
+from typing import Any
+
 from libai import kernels
 from libai.kernels import DropoutKey
 from libai.layers.step import active_step
-from libai.runtime import flow, nn
+from libai.runtime import cuda_ops, flow, nn
 from libai.utils.checks import check_probability
 
 
@@ -26,6 +28,16 @@ def dropout_key(x: flow.Tensor) -> DropoutKey:
 
 def dropout(x: flow.Tensor, p: float, training: bool) -> flow.Tensor:
     return kernels.dropout(x, p, dropout_key(x)) if training and p else x
+
+
+def _dropout_of_fused_ops(x: flow.Tensor, p: float, generator: Any) -> flow.Tensor:
+    """In a step, a generator's masks would depend on the layout, so the sample's place in the run decides there."""
+    if generator is not None and active_step() is None:
+        return cuda_ops.oneflows_dropout(x, p, generator)
+    return dropout(x, p, training=True)
+
+
+cuda_ops.draw_masks_with(_dropout_of_fused_ops)
 
 
 class Dropout(nn.Module):

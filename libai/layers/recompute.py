@@ -28,6 +28,7 @@ def find_blocks(model: nn.Module) -> list[str]:
             listed = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(
                 child, nn.ModuleList
             )
+            listed &= not getattr(child, "holds_blocks", False)  # such as a stage of Swin
             if isinstance(child, TransformerLayer | Block) or (
                 listed and private.child_table(child) and len(_placements(child)) == 1
             ):

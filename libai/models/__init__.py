@@ -5,14 +5,16 @@ from libai.models.build import build_graph, build_model
 from libai.models.decoder import CausalLM, Decoder
 from libai.models.gpt_model import GPTForPreTraining, GPTModel
 from libai.models.llama_model import LlamaForCausalLM, LlamaModel
+from libai.models.resmlp import ResMLP
 from libai.models.roberta_model import (
     RobertaForCausalLM,
     RobertaForClassification,
     RobertaForPreTraining,
     RobertaModel,
 )
+from libai.models.swin_transformer import SwinTransformer
+from libai.models.swin_transformer_v2 import SwinTransformerV2
 from libai.models.t5_model import T5ForPreTraining, T5Model
-from libai.models.unavailable import ResMLP, SwinTransformer, SwinTransformerV2
 from libai.models.vision_transformer import VisionTransformer
 
 __all__ = [

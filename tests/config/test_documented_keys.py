@@ -33,12 +33,16 @@ def documented(heading):
     return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
 
 
-@pytest.mark.parametrize("folder", [".", "data", "models", "models/vit"])
+@pytest.mark.parametrize(
+    "folder", [".", "data", "models", "models/vit", "models/swin", "models/swinv2", "models/resmlp"]
+)
 def test_every_shipped_key_is_documented(folder):
     missing = set()
     for file in sorted((COMMON / folder).glob("*.py")):
         for name, section in unresolved(LazyConfig.load(file)).items():
             if name not in NOT_ENTERED and "cfg" not in section:  # a model's keys are in the file's `cfg`
-                heading = f"`model.cfg` of .*{file.stem.split('_')[0]}" if name == "cfg" else f"`{name}"
+                heading = (
+                    f"`model.cfg` of .*{file.stem.split('_')[0].rstrip('B')}" if name == "cfg" else f"`{name}"
+                )
                 missing |= {f"{file.name}: {name}: {key}" for key in set(keys(section)) - documented(heading)}
     assert not missing, "Add to docs/config-keys.md:\n" + "\n".join(sorted(missing))

@@ -3,8 +3,11 @@
 import argparse
 
 from libai.runtime import flow, kernel_status
-from tests.kernels.cases import CASES, Probe, assert_close, assert_matches_numpy, run_eager, run_graph
+from tests.kernels.cases import CASES as OUR_CASES
+from tests.kernels.cases import Probe, assert_close, assert_matches_numpy, run_eager, run_graph
+from tests.kernels.cuda_op_cases import CUDA_CASES
 
+CASES = OUR_CASES | CUDA_CASES
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("layouts", nargs="+", help="a split for each axis of the mesh: batch, or batch,model")
 parser.add_argument("--cases", nargs="+", default=[name for name in CASES if name != "attention_long"])

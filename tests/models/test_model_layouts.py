@@ -9,6 +9,7 @@ from tests.parallel.layouts import MODELS, SCHEDULES, TOLERANCE, measure, ranks_
 
 EVEN_HEADS = "model.cfg.num_attention_heads=4 model.cfg.num_key_value_heads=2"
 FOUR_LAYERS = dict(vit="model.cfg.depth=4", t5="model.cfg.hidden_layers=2", t5_published="")
+FOUR_LAYERS |= dict(swin="", swinv2="", resmlp="", fused="model.hidden_layers=4")
 
 CHOSEN = [
     "graph bert drop tp2 sp",
@@ -28,6 +29,10 @@ CHOSEN = [
     "eager t5_published drop tp2 sp",
     "eager vit drop tp2 sp",
     "graph vit drop dp2 zero3",
+    "eager swin drop tp2 sp",
+    "graph swinv2 drop dp2 zero3 recompute",
+    "eager resmlp drop pp2 acc2",
+    "graph fused drop dp2 acc2",
 ]
 
 

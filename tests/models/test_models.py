@@ -1,6 +1,5 @@
 """Each model's outputs and gradients against NumPy, its cache and padding, and what it refuses."""
 
-import importlib
 import re
 
 import numpy as np
@@ -289,27 +288,6 @@ LONG = np.zeros((2, 7), np.int64)
 def test_a_bad_batch_is_named(kind, cfg, inputs, message):
     with pytest.raises(DataError, match=re.escape(message)):
         built(kind, cfg)(*map(placed, inputs))
-
-
-@pytest.mark.parametrize(
-    "name, folder, module, kind",
-    [
-        ("Swin", "swin", "swin_transformer", "SwinTransformer"),
-        ("SwinV2", "swinv2", "swin_transformer_v2", "SwinTransformerV2"),
-        ("ResMLP", "resmlp", "resmlp", "ResMLP"),
-    ],
-)
-def test_a_model_that_is_not_available_is_named(name, folder, module, kind, tmp_path):
-    message = rf"{name}\b.* is not available yet"
-    assert getattr(importlib.import_module(f"libai.models.{module}"), kind) is getattr(models, kind)
-    with pytest.raises(ConfigError, match=message):
-        getattr(models, kind)(img_size=224)
-    with pytest.raises(ConfigError, match=message):
-        get_config(f"common/models/{folder}/tiny.py")
-    for start in "configs", "":
-        (tmp_path / "config.py").write_text(f"from {start}.common.models.{folder}.tiny import model")
-        with pytest.raises(ConfigError, match=message):
-            LazyConfig.load(tmp_path / "config.py")
 
 
 @pytest.mark.parametrize("key", ["global_mode", "auto_parallel"])

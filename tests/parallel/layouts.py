@@ -15,6 +15,7 @@ UPDATES = 20
 SCHEDULES = "gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipev"
 # Each names a config in tests/tiny/. They train with SGD, and only long enough to use its momentum.
 MODELS = "bert", "roberta", "llama", "t5", "t5_published", "vit", "gated", "lora_llama", "lora_gpt"
+MODELS += "swin", "swinv2", "resmlp", "fused"
 MODEL_UPDATES = 3
 # Words that change the experiment, and so the reference.
 EXPERIMENT = {

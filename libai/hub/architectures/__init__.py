@@ -6,6 +6,7 @@ from libai.errors import ConfigError
 from libai.hub.architectures.bert import BERT, DISTILBERT, MEGATRON_BERT, ROBERTA
 from libai.hub.architectures.gpt2 import GPT2
 from libai.hub.architectures.llama import LLAMA
+from libai.hub.architectures.swin import SWIN, SWIN_V2
 from libai.hub.architectures.t5 import T5
 from libai.hub.architectures.vit import VIT
 from libai.hub.mapping import Architecture
@@ -14,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 # Export takes the first that can express a model.
 ARCHITECTURES = {
-    each.model_type: each for each in (BERT, DISTILBERT, MEGATRON_BERT, ROBERTA, GPT2, LLAMA, T5, VIT)
+    each.model_type: each
+    for each in (BERT, DISTILBERT, MEGATRON_BERT, ROBERTA, GPT2, LLAMA, T5, VIT, SWIN, SWIN_V2)
 }
 
 

@@ -1,0 +1,17 @@
+"""Swin-Base with windows of 12 x 12, on images of 384 x 384."""
+
+from libai.config import LazyCall
+from libai.models import SwinTransformer
+
+from .swin_tiny_patch4_window7_224 import cfg
+
+cfg.update(
+    img_size=384,
+    window_size=12,
+    embed_dim=128,
+    depths=[2, 2, 18, 2],
+    num_heads=[4, 8, 16, 32],
+    drop_path_rate=0.5,
+)
+
+model = LazyCall(SwinTransformer)(cfg=cfg)

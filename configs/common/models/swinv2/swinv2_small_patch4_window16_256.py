@@ -1,0 +1,10 @@
+"""SwinV2-Small with windows of 16 x 16, on images of 256 x 256."""
+
+from libai.config import LazyCall
+from libai.models import SwinTransformerV2
+
+from .swinv2_tiny_patch4_window8_256 import cfg
+
+cfg.update(window_size=16, depths=[2, 2, 18, 2], drop_path_rate=0.3)
+
+model = LazyCall(SwinTransformerV2)(cfg=cfg)
