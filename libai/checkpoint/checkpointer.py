@@ -21,6 +21,7 @@ from libai.checkpoint.store import open_store, protocol_of, redact
 from libai.errors import CheckpointError, ConfigError
 from libai.optim.history import history_of
 from libai.runtime import nn
+from libai.utils import first_write
 
 logger = logging.getLogger(__name__)
 DEFAULT_CHUNK_BYTES = 32 << 20
@@ -108,6 +109,8 @@ class Checkpointer:
 
         def take() -> None:
             self._claim = self._claim or claim(catalog.store)
+            if not resume:
+                first_write.announce(self.save_dir)
             catalog.scan()
             if catalog.records and not resume:
                 raise CheckpointError(
@@ -130,6 +133,7 @@ class Checkpointer:
         if self._saves is None:
             # Scripts often pass `save_to_disk=is_main_process()`, yet every rank has shards to write.
             self._saves = any(gather(lambda: self._save_to_disk))
+            on_main(lambda: first_write.announce(self.save_dir))
         if not self._saves:
             return
         if not self._claimed:

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from libai.launch.bootstrap import use_ranks_import_path
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -16,6 +18,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--labels", metavar="NAME", nargs="+", help="default: the training set's label names")
     options = parser.parse_args(argv)
 
+    use_ranks_import_path()
     from libai.hub.export import check_destination, save_pretrained
     from libai.hub.runs import open_run
 

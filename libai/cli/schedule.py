@@ -2,13 +2,12 @@
 
 import argparse
 import gc
-import os
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 from libai.errors import ConfigError
+from libai.launch.bootstrap import use_ranks_import_path
 from libai.pipeline import Costs, Schedule, Simulation, schedule_names, simulate
 from libai.pipeline.check import check_lists
 from libai.pipeline.render import timeline_svg, timeline_text
@@ -46,8 +45,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.svg and not args.name:
         parser.error("--svg needs the name of the schedule to draw")
-    if os.getcwd() not in sys.path:  # as in training, so that a schedule's import path means the same
-        sys.path.insert(0, os.getcwd())
+    use_ranks_import_path()  # so that a schedule's import path means the same as in training
     backward = 2 * args.forward if args.backward is None else args.backward
     weight = backward / 2 if args.weight is None else args.weight
     costs = Costs(args.forward, backward, weight, args.transfer, args.pair)

@@ -26,7 +26,8 @@ from libai.engine.length import resolve_length, schedule_config
 from libai.engine.model_checks import check_model, check_training_memory
 from libai.engine.plan import RunPlan
 from libai.engine.planning import apply_plan, plan_for
-from libai.engine.startup import default_setup, is_dry_run, record_data
+from libai.engine.run_start import start_of
+from libai.engine.startup import default_setup
 from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase
 from libai.errors import DataError
 from libai.evaluation import inference_on_dataset, print_csv_format
@@ -43,8 +44,8 @@ from libai.utils.events import (
     JSONWriter,
     TensorboardXWriter,
     WandbWriter,
-    truncate_metrics,
 )
+from libai.utils.logger import release_log
 
 __all__ = ["DefaultTrainer", "default_setup"]
 logger = logging.getLogger(__name__)
@@ -78,7 +79,10 @@ class DefaultTrainer(TrainerBase):
         self.train_loader, *held_out = self.build_train_loader(cfg, self.tokenizer)
         self.test_loader = [loader for loader in held_out if loader is not None]
         self.test_loader += self.build_test_loader(cfg, self.tokenizer)
-        record_data(cfg, {"train": self.train_loader, **loaders.named(self.test_loader)})
+        self._start = start_of(cfg)
+        self._start.note_inputs(
+            self.tokenizer, {"train": self.train_loader, **loaders.named(self.test_loader)}
+        )
         self.auto_scale_hyperparams(cfg, self.train_loader)
         self.max_iter = cfg.train.train_iter
 
@@ -101,8 +105,10 @@ class DefaultTrainer(TrainerBase):
             cfg, self.model, optimizer=self.optimizer, lr_scheduler=self.lr_scheduler, trainer=self
         )
         resume = bool(cfg.train.get("resume"))
-        if not is_dry_run():
-            self.checkpointer.claim(resume=resume)
+        if (
+            not self._start.dry_run
+        ):  # An earlier run's checkpoints may stay for now, if they will move with it.
+            self.checkpointer.claim(resume=resume or self._start.will_clear(self.checkpointer.save_dir))
         self.resume_or_load(resume)
         self.register_hooks(self.build_hooks())
 
@@ -121,11 +127,14 @@ class DefaultTrainer(TrainerBase):
         loaded = self.checkpointer.resume_or_load(self.cfg.train.load_weight, resume=resume)
         match_classes(self.model, self.train_loader, self.test_loader)
         self.iter = self.start_iter = loaded.get("iter", 0)
+        self._start.first_iteration = self.start_iter
         self.cfg.dataloader.consumed_samples = self._trainer.consumed_samples
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: state for name, hook in self._named_hooks().items() if (state := hook.state_dict())}
-        state = {"progress": self._trainer.state_dict(), "hooks": states}
+        state: dict[str, Any] = {"progress": self._trainer.state_dict(), "hooks": states}
+        if self._start.tokenizer_digest:
+            state["tokenizer"] = self._start.tokenizer_digest
         if names := loaders.label_names(self.train_loader):
             return {**state, "label_names": names}  # so that an export does not need the data
         return state
@@ -174,7 +183,7 @@ class DefaultTrainer(TrainerBase):
                 hooks.EvalHook(evaluation.eval_period, lambda: self.test(self.cfg, self.test_loader, model))
             )
         # Rows are written before checkpoints, so that a resumed run has every row.
-        if parallel.is_main_process() and not is_dry_run():
+        if parallel.is_main_process() and not self._start.dry_run:
             built.append(hooks.PeriodicWriter(self.build_writers(), train.log_period))
         if evaluates:
             best = evaluation.eval_period, self.checkpointer, evaluation.eval_metric, evaluation.eval_mode
@@ -195,7 +204,6 @@ class DefaultTrainer(TrainerBase):
 
     def build_writers(self) -> list[EventWriter]:
         folder, window = Path(self.cfg.train.output_dir), self.cfg.train.log_period
-        truncate_metrics(folder / "metrics.json", self.start_iter)
         writers = [
             CommonMetricPrinter(self.global_batch_size, self.max_iter),
             JSONWriter(folder / "metrics.json", window),
@@ -212,7 +220,8 @@ class DefaultTrainer(TrainerBase):
             logger.info(
                 "The run has done %d of %d iterations; nothing is left.", self.start_iter, self.max_iter
             )
-        elif is_dry_run():
+            release_log()
+        elif self._start.dry_run:
             try_one_update(self)
         else:
             logger.info("Training from iteration %d to %d", self.start_iter, self.max_iter)
@@ -224,6 +233,7 @@ class DefaultTrainer(TrainerBase):
         super().before_train()
 
     def after_step(self) -> None:
+        self._start.commit()  # The first update has worked, so the run is sure to start.
         # A checkpoint must hold what every other hook made of this iteration, also those registered later.
         for hook in sorted(
             self._hooks, key=lambda h: isinstance(h, hooks.PeriodicCheckpointer | SaveOnTerminate)

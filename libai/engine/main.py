@@ -13,6 +13,7 @@ from libai.data.classes import match_classes
 from libai.data.seeding import seed_generators
 from libai.engine.default import DefaultTrainer, build_checkpointer, seeded_model
 from libai.engine.planning import plan_for
+from libai.engine.run_start import start_of
 from libai.engine.startup import default_setup
 from libai.errors import ConfigError
 from libai.evaluation import flatten_results_dict
@@ -55,6 +56,7 @@ def evaluate(cfg: Any, resume: bool, trainer_class: type[DefaultTrainer]) -> Non
     if plan_for(cfg).use_graph:
         model = trainer_class.build_graph(cfg, model, is_train=False)
     results = flatten_results_dict(trainer_class.test(cfg, test_loaders, model))
+    start_of(cfg).commit()
     if parallel.is_main_process():
         row = {key: float(value) if math.isfinite(value) else None for key, value in results.items()}
         with Path(cfg.train.output_dir, "eval_metrics.json").open("a", encoding="utf-8") as file:

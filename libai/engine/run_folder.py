@@ -8,7 +8,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _LOCK = ".lock"
 _PATIENCE_SECONDS = 2.0
 _STAGING = Path("previous", ".moving")
 _RUN_FILE = re.compile(
-    r"config(\.\d+)?\.yaml|run(\..+)?\.json|log\.txt.*|metrics\.json|events\.out\.tfevents\..*"
+    r"config(\.\d+)?\.yaml|run(\..+)?\.json|log\.txt.*|metrics(\.\d+)?\.json|events\.out\.tfevents\..*"
     r"|last_checkpoint|trace([-_.\d].*)?\.json"
 )
 _CHECKPOINT = re.compile(r"model_(\d+|final|best)")
@@ -116,16 +116,27 @@ def _close_inherited() -> None:
 os.register_at_fork(after_in_child=_close_inherited)
 
 
-def set_aside_earlier_run(output_dir: str | os.PathLike[str], cfg: DictConfig) -> Path | None:
+def earlier_files(folder: Path) -> dict[str, int]:
+    """The names of what a run has left in `folder`, each with the time of its last change."""
+    return {entry.name: entry.lstat().st_mtime_ns for entry in folder.glob("*") if _belongs_to_run(entry)}
+
+
+def set_aside_earlier_run(
+    output_dir: str | os.PathLike[str], cfg: DictConfig, seen: Mapping[str, int] | None = None
+) -> Path | None:
     """Move an earlier run's files to `previous/<time>/`, and repoint the paths in `cfg` that named them.
 
-    Call it after `claim` and before the new run writes anything. Returns the new place, or None if there was
-    nothing to move.
+    Call it after `claim`. `seen` is what `earlier_files` gave before the new run began: anything that has been
+    written since is the new run's, and stays. Returns the new place, or None if there was nothing to move.
     """
     folder = Path(output_dir)
     try:
         _undo_unfinished_move(folder)
-        names = sorted(entry.name for entry in folder.glob("*") if _belongs_to_run(entry))
+        names = sorted(
+            name
+            for name, changed in earlier_files(folder).items()
+            if seen is None or seen.get(name) == changed
+        )
         if not names:
             return None
         stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
@@ -161,6 +172,8 @@ def _undo_unfinished_move(folder: Path) -> None:
 def _belongs_to_run(entry: Path) -> bool:
     if not entry.is_dir():
         return bool(_RUN_FILE.fullmatch(entry.name))
+    if entry.name == "run_tokenizer":
+        return True
     if any((entry / name).exists() for name in (_LOCK, "log.txt")):
         return False  # Another run, inside this one.
     pattern = _NAMED_CHECKPOINT if (entry / "manifest.json").exists() else _CHECKPOINT

@@ -1,6 +1,7 @@
 """The run's config as it is saved: the same on all ranks, and fit to rerun on any number of them."""
 
 import copy
+import logging
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,8 @@ from libai.config.compare import differing, read_flat, without_secrets
 from libai.engine.plan import RunPlan
 from libai.engine.run_folder import unused_name
 from libai.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 
 def as_saved(cfg: Any) -> dict[str, Any]:
@@ -32,18 +35,19 @@ def refuse_differing_configs(values: Mapping[str, Any]) -> None:
             )
 
 
-def save_config(cfg: Any, plan: RunPlan, folder: Path) -> list[str]:
-    """Write config.yaml. An earlier one that differs is kept beside it, and the warning is returned."""
-    cfg, path, warnings = _rerunnable(cfg, plan), folder / "config.yaml", []
+def save_config(cfg: Any, folder: Path) -> None:
+    """Write config.yaml. An earlier one that differs is kept beside it, with a warning."""
+    path = folder / "config.yaml"
     if path.exists() and (found := differing(read_flat(path), as_saved(cfg))):
         shutil.copy(path, folder / (kept := unused_name(folder, "config", "yaml")))
         listed = _listed(found, "{} was {!r} and is now {!r}")
-        warnings.append(f"The run goes on with another config (the earlier one is kept as {kept}): {listed}.")
+        logger.warning(
+            "The run goes on with another config (the earlier one is kept as %s): %s.", kept, listed
+        )
     LazyConfig.save(cfg, path)
-    return warnings
 
 
-def _rerunnable(cfg: Any, plan: RunPlan) -> Any:
+def rerunnable(cfg: Any, plan: RunPlan) -> Any:
     """`cfg` with the global batch fixed, and with what follows from the number of ranks left open."""
     saved = copy.deepcopy(cfg)
     saved.train.update(

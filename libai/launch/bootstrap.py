@@ -50,6 +50,12 @@ def show_stack_on_request(stacks: int) -> None:
     faulthandler.register(LOOK, stacks, all_threads=False, chain=True)
 
 
+def use_ranks_import_path() -> None:
+    """Put the working folder first on the import path, and the checkout too if it is not there, as on a rank."""
+    checkout = str(Path(__file__).resolve().parents[2])
+    sys.path[:0] = [os.getcwd()] + [checkout] * (checkout not in sys.path)
+
+
 def refuse_arguments(self: argparse.ArgumentParser, message: str) -> NoReturn:
     """Stands in for argparse's `error`, with which every rank would print the same complaint."""
     raise SystemExit(f"{self.format_usage()}{self.prog}: error: {message}")
@@ -92,7 +98,7 @@ def main() -> None:
         progress.listen(lambda kind: tell(Event("progress", text=kind)))
     try:
         importlib.import_module("libai.runtime")
-        sys.path.insert(0, os.getcwd())
+        use_ranks_import_path()
         if os.path.isfile(script):
             sys.path.insert(0, str(Path(script).resolve().parent))
             module = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -13,6 +13,7 @@ from typing import Any
 
 from libai.config.compare import read_flat, without_secrets
 from libai.errors import ConfigError
+from libai.utils import first_write
 from libai.utils.event_storage import EventStorage, HistoryBuffer, get_event_storage
 from libai.utils.extras import needs_extra
 
@@ -139,15 +140,18 @@ class JSONWriter(EventWriter):
     """
 
     def __init__(self, json_file: str | os.PathLike, window_size: int = 20) -> None:
-        path = Path(json_file)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-        self._file = path.open("r+b")
+        self._path = Path(json_file).absolute()
+        self._file: Any = None  # The first write opens it: until then it may be an earlier run's.
         self._unwritten = _Unwritten(window_size)
         self._row: dict[str, Any] = {}
         self._row_offset = 0
 
     def write(self) -> None:
+        if self._file is None:
+            first_write.announce(self._path.parent)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+            self._file = self._path.open("r+b")
         for iteration, scalars in self._unwritten.take():
             if self._row.get("iteration") != iteration:
                 self._row, self._row_offset = {}, self._file.seek(0, os.SEEK_END)
@@ -160,16 +164,20 @@ class JSONWriter(EventWriter):
                 self._file.flush()
 
     def close(self) -> None:
-        with _naming(self._file.name):
-            self._file.close()
+        if self._file is not None:
+            with _naming(self._file.name):
+                self._file.close()
 
 
-def truncate_metrics(json_file: str | os.PathLike, start_iter: int) -> None:
-    """Atomically drop the rows that a run resuming at `start_iter` will write again, and any torn line."""
+def truncate_metrics(json_file: str | os.PathLike, start_iter: int, dropped_file: Path | None = None) -> None:
+    """Atomically drop the rows that a run resuming at `start_iter` will write again, and any torn line.
+
+    If any rows are dropped, they are first written to `dropped_file`.
+    """
     path = Path(json_file)
     if not path.exists():
         return
-    draft = path.with_name(path.name + ".tmp")
+    draft, dropped = path.with_name(path.name + ".tmp"), []
     with path.open("rb") as old, draft.open("wb") as new:
         for number, line in enumerate(old, 1):
             if not line.strip():
@@ -177,12 +185,13 @@ def truncate_metrics(json_file: str | os.PathLike, start_iter: int) -> None:
             try:
                 keep = json.loads(line)["iteration"] < start_iter
             except (ValueError, KeyError, TypeError):
-                keep = False
                 logger.warning("Dropped line %d of %s, which is not a complete row.", number, path)
-            if keep:
-                new.write(line.removeprefix(b"\xef\xbb\xbf").rstrip() + b"\n")
+                continue
+            (new.write if keep else dropped.append)(line.removeprefix(b"\xef\xbb\xbf").rstrip() + b"\n")
         new.flush()
         os.fsync(new.fileno())
+    if dropped and dropped_file is not None:
+        dropped_file.write_bytes(b"".join(dropped))
     draft.replace(path)
 
 
@@ -214,6 +223,7 @@ class TensorboardXWriter(EventWriter):
         from tensorboardX import SummaryWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
+        first_write.announce(self._log_dir)
         # TensorBoard reads files in the order of their names, which otherwise hold only the second of creation.
         options: dict[str, Any] = {"filename_suffix": f".{time.time_ns()}", **self._options}
         first_step = options.pop("purge_step", start_iter)
@@ -249,11 +259,10 @@ class WandbWriter(EventWriter):
             raise ConfigError(
                 f"Weights & Biases {needs_extra('wandb')}. Or set train.wandb.enabled=False."
             ) from None
-        folder = Path(log_dir).absolute()
-        saved = read_flat(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
-        config = {key: without_secrets(key, value) for key, value in saved.items()}
+        folder = self._folder = Path(log_dir).absolute()
+        self._has_config = "config" in kwargs
         try:
-            self._run = wandb.init(**{"dir": folder, "group": folder.name, "config": config, **kwargs})
+            self._run = wandb.init(**{"dir": folder, "group": folder.name, **kwargs})
         except wandb.Error as error:
             raise ConfigError(
                 f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
@@ -263,6 +272,11 @@ class WandbWriter(EventWriter):
         self._unwritten = _Unwritten(window_size)
 
     def write(self) -> None:
+        if not self._has_config:  # Before the first update, config.yaml may still be an earlier run's.
+            first_write.announce(self._folder)
+            saved = read_flat(path) if (path := self._folder / "config.yaml").exists() else {}
+            self._run.config.update({key: without_secrets(key, value) for key, value in saved.items()})
+            self._has_config = True
         for iteration, scalars in self._unwritten.take():
             self._run.log({**scalars, "iteration": iteration})
 

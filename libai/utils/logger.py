@@ -1,5 +1,6 @@
 """Logging to the console and to `log.txt`, and messages that must not repeat too often."""
 
+import io
 import logging
 import os
 import sys
@@ -26,6 +27,22 @@ def _raise_if_disk_full(error: BaseException | None, target: str) -> None:
 
 
 class _File(logging.FileHandler):
+    """Until `release_lines`, the lines are kept in memory and the file is not touched."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, encoding="utf-8", errors="backslashreplace", delay=True)
+        self.stream = io.StringIO()  # type: ignore[assignment]
+
+    def release_lines(self) -> None:
+        if isinstance(held := self.stream, io.StringIO):
+            self.setStream(self._open())
+            try:
+                self.stream.write(held.getvalue())
+                self.flush()
+            except OSError as error:
+                _raise_if_disk_full(error, self.baseFilename)
+                raise
+
     def handleError(self, record: logging.LogRecord) -> None:
         _raise_if_disk_full(sys.exc_info()[1], self.baseFilename)
         super().handleError(record)
@@ -62,11 +79,13 @@ def setup_logger(
     color: bool = True,
     name: str = "libai",
     abbrev_name: str | None = None,
+    held: bool = False,
 ) -> logging.Logger:
     """Send the logger `name` to the console, on rank 0 only, and to a file.
 
     `output` is a file ending in `.txt` or `.log`, or a folder that gets `log.txt`; other ranks add
-    `.rank<N>` to the name. A later call replaces the earlier one's console and file.
+    `.rank<N>` to the name. A later call replaces the earlier one's console and file. With `held`, the
+    file gets its lines only from `release_log` on.
     """
     logger = logging.getLogger(name)
     logger.setLevel(logging.DEBUG)
@@ -83,7 +102,7 @@ def setup_logger(
         if distributed_rank > 0:
             path = path.with_name(f"{path.name}.rank{distributed_rank}")
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = _File(path, encoding="utf-8", errors="backslashreplace")
+        file = _File(path)
         file.setFormatter(logging.Formatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s", _DATE))
         handlers.append(file)
 
@@ -93,7 +112,16 @@ def setup_logger(
     for handler in handlers:
         logger.addHandler(handler)
     _installed[name] = handlers
+    if not held:
+        release_log(name)
     return logger
+
+
+def release_log(name: str = "libai") -> None:
+    """Write the lines that `setup_logger(..., held=True)` has kept back, and from now on each as it comes."""
+    for handler in _installed.get(name, []):
+        if isinstance(handler, _File):
+            handler.release_lines()
 
 
 def _caller(name: str | None) -> tuple[logging.Logger, tuple[str, int]]:

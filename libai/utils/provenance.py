@@ -1,5 +1,6 @@
 """What a run was made with, kept beside its config so that a rerun can say what differs."""
 
+import itertools
 import json
 import logging
 import os
@@ -22,11 +23,18 @@ def run_record(data_fingerprint: dict[str, str]) -> dict[str, Any]:
         "version": VERSION,
         "command": _masked(os.environ.get("LIBAI_COMMAND") or shlex.join(sys.argv)),
         "working_folder": os.getcwd(),
+        # The launcher puts this folder on the import path too, so the config may name modules in it.
+        "script_folder": _script_folder(),
         "packages": package_versions(*_PACKAGES),
         # The user's project, or LiBai's own checkout when the run starts outside any repository.
         "git": git_state(Path.cwd()) or checkout_state(),
         "data": dict(data_fingerprint),
     }
+
+
+def _script_folder() -> str | None:
+    script = sys.argv[0] if sys.argv else ""
+    return os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else None
 
 
 def _masked(command: str) -> str:
@@ -46,9 +54,16 @@ def write_record(output_dir: str | os.PathLike[str], record: dict[str, Any], nam
     write_text(Path(output_dir, name), text.encode(errors="backslashreplace").decode() + "\n")
 
 
-def read_record(folder: str | os.PathLike[str]) -> dict[str, Any] | None:
+def record_to_compare(folder: Path) -> dict[str, Any] | None:
+    """The run's first record that has fingerprints. A start that failed before reading its data left none."""
+    first = read_record(folder)
+    later = itertools.takewhile(bool, (read_record(folder, f"run.{n}.json") for n in itertools.count(1)))
+    return next((record for record in itertools.chain([first], later) if record and record["data"]), first)
+
+
+def read_record(folder: str | os.PathLike[str], name: str = "run.json") -> dict[str, Any] | None:
     """The record in a run's folder. A missing or unreadable one is no reason to stop, so that gives None."""
-    path = Path(folder, "run.json")
+    path = Path(folder, name)
     if not path.exists():
         return None
     try:

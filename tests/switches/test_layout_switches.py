@@ -29,7 +29,7 @@ CASES = {
         GRAPH,
         PIPELINE,
         "model.cfg.hidden_layers=3",
-        "train.dist.custom_pipeline_stage_id=[0,1,1]",
+        "train.dist.custom_pipeline_stage_id=[0,0,1]",
     ],
     "stages": [PIPELINE, FOUR_LAYERS, "train.dist.custom_pipeline_stage_id=[0,0,0,1]"],
     "more-layers": [PIPELINE, FOUR_LAYERS, "train.dist.pipeline_num_layers=6"],
@@ -104,7 +104,7 @@ def test_zero_splits_weights_and_state_between_a_graphs_updates(root):
     [
         ("1f1b", [0, 0, 1, 1]),
         ("stages", [0, 0, 0, 1]),
-        ("graph-stages", [0, 1, 1]),
+        ("graph-stages", [0, 0, 1]),
         ("more-layers", [0, 0, 0, 1]),
         ("interleaved", [0, 1, 0, 1]),
         ("chunks", [0, 1, 0, 1, 0, 1]),

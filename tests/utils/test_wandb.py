@@ -21,7 +21,7 @@ from wandb.sdk.internal.datastore import DataStore
 store, rows, config = DataStore(), [], {}
 store.open_for_scan(sys.argv[1])
 for record in map(Record.FromString, iter(store.scan_data, None)):
-    config |= {item.key: json.loads(item.value_json) for item in record.run.config.update}
+    config |= {item.key: json.loads(item.value_json) for item in record.config.update}
     if record.HasField("history"):
         rows.append({item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item})
 print(json.dumps([rows, config]))
