@@ -11,9 +11,6 @@ N is the number of ranks on this host. NODE, NODE_RANK, ADDR and PORT spread a r
 END
 }
 
-# A path that is not in the working folder may be one in the checkout.
-locate() { if [[ ! -e $1 && -e $root/$1 ]]; then printf '%s' "$root/$1"; else printf '%s' "$1"; fi; }
-
 case ${1:-} in -h | --help) usage && exit 0 ;; esac
 [[ $# -ge 3 && $3 =~ ^[0-9]+$ ]] || { usage >&2 && exit 2; }
 
@@ -24,8 +21,4 @@ for word in "$0" "$@"; do
 done
 export LIBAI_COMMAND
 
-prepare_environment requirements.txt
-export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
-# By path: `-m` would let files in the working folder stand in for the launcher's imports.
-exec "$python" "$root/libai/launch/__main__.py" --nproc "$3" -- \
-    "$(locate "$1")" --config-file "$(locate "$2")" "${@:4}"
+start_ranks "$3" "$(locate "$1")" --config-file "$(locate "$2")" "${@:4}"

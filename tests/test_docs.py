@@ -207,6 +207,8 @@ def check(command, run_first):
             check_benchmark(name, args)
         case ["bash", "test.sh" | ".ci/run" as script, *paths]:
             assert all((ROOT / path).exists() for path in (script, *paths))
+        case ["bash", "tools/infer.sh" as script, _, ranks, *_]:  # tests/projects runs it
+            assert (ROOT / script).is_file() and ranks.isdigit()
         case ["pip", "install", *_, target] if extras := re.fullmatch(r"\.(?:\[(.+)\])?", target):
             declared = re.findall(r'^ +"(\w+)": \[', (ROOT / "setup.py").read_text(), re.M)
             assert set(re.findall(r"\w+", extras[1] or "")) <= set(declared)

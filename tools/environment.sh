@@ -1,4 +1,4 @@
-# Sourced by train.sh, test.sh and .ci/run. `prepare_environment FILE...` sets $python to an interpreter
+# Sourced by train.sh, infer.sh, test.sh and .ci/run. `prepare_environment FILE...` sets $python to an interpreter
 # that has the pins in those requirements files, making or updating .venv in the checkout if need be.
 
 root=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
@@ -115,4 +115,15 @@ prepare_environment() {
         flock -n 9 || { say "waiting for another set-up of $venv to finish"; flock 9; }
         is_current "$@" || update_venv "$@"
     ) 9>"$root/.venv.lock" </dev/null
+}
+
+# A path that is not in the working folder may be one in the checkout.
+locate() { if [[ ! -e $1 && -e $root/$1 ]]; then printf '%s' "$root/$1"; else printf '%s' "$1"; fi; }
+
+# `start_ranks N FILE [arguments]` replaces this shell by the launcher.
+start_ranks() {
+    prepare_environment requirements.txt
+    export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+    # By path: `-m` would let files in the working folder stand in for the launcher's imports.
+    exec "$python" "$root/libai/launch/__main__.py" --nproc "$1" -- "${@:2}"
 }

@@ -3,15 +3,11 @@
 from omegaconf import DictConfig
 
 from libai import parallel
-from libai.config import try_get_key
-from libai.config.known_keys import target_of
-from libai.config.nodes import is_call
 from libai.engine.plan import Cluster, RunPlan, plan_run
 from libai.engine.settings import RunSettings
-from libai.hub.pretrained import load_pretrained, recipe_in
+from libai.hub.pretrained import layers_of_model
 from libai.kernels import precision
 from libai.parallel.layout import derived_keys
-from libai.parallel.mesh import count_layers
 from libai.runtime import plugin
 
 # The plan in force, and what its config said once the plan was in force.
@@ -52,12 +48,4 @@ def layers_in(cfg: DictConfig, settings: RunSettings) -> int | None:
     told = layout.pipeline_num_layers is not None or layout.custom_pipeline_stage_id is not None
     if told or layout.pipeline_parallel_size in (None, 1):
         return None
-    node, name = cfg.get("model"), try_get_key(cfg, "model.name_or_folder")
-    # A project may have a function of its own around load_pretrained.
-    if name and is_call(node) and target_of(node) is not load_pretrained:
-        node = dict(_target_=load_pretrained, name_or_folder=name)
-    if recipe := recipe_in(node):
-        return recipe.num_layers
-    sections = try_get_key(cfg, "model.cfg"), cfg.get("model")
-    counts = (count_layers(section) for section in sections if isinstance(section, DictConfig))
-    return next((count for count in counts if count is not None), None)
+    return layers_of_model(cfg.get("model"))

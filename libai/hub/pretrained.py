@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from libai.hub.filling import fill, match
 from libai.hub.recipe import Recipe, read_recipe
 from libai.layers.adopt import adopt
 from libai.layers.initializers import Normal, without_random_init
+from libai.parallel.mesh import count_layers
 from libai.runtime import nn
 
 logger = logging.getLogger(__name__)
@@ -132,3 +133,16 @@ def pretrained_vocab_size(node: Any) -> int | None:
     """The size of the vocabulary of a config's `model`, if it is a lazy call of `load_pretrained`."""
     recipe = recipe_in(node)
     return None if recipe is None else recipe.settings.get("vocab_size")
+
+
+def layers_of_model(node: Any) -> int | None:
+    """The number of layers of a config's `model`, if the config or a published model's files tell it."""
+    if not isinstance(node, Mapping):
+        return None
+    # A project may have a function of its own around load_pretrained.
+    if (name := node.get("name_or_folder")) and is_call(node) and target_of(node) is not load_pretrained:
+        node = dict(_target_=load_pretrained, name_or_folder=name)
+    if recipe := recipe_in(node):
+        return recipe.num_layers
+    counts = (count_layers(section) for section in (node.get("cfg"), node) if isinstance(section, Mapping))
+    return next((count for count in counts if count is not None), None)

@@ -35,7 +35,9 @@ def is_run(path: PathLike) -> bool:
 
 def run_config(path: PathLike, config_file: PathLike | None = None) -> Any:
     """The config of a run, or of the run that holds a checkpoint."""
-    return LazyConfig.load(config_file or _config_file(path))
+    config_path, places = config_file or _config_file(path), _places(path, config_file)
+    _allow_the_runs_imports(next((at for at in places if os.path.isfile(at / "run.json")), places[0]))
+    return LazyConfig.load(config_path)
 
 
 def _config_file(path: PathLike) -> Path:
@@ -51,33 +53,51 @@ def _config_file(path: PathLike) -> Path:
     )
 
 
+class StoredRun:
+    """The tokenizer and weights of a checkpoint, or of the newest in a run's folder, for the config `cfg`."""
+
+    def __init__(self, path: PathLike, cfg: Any, config_file: PathLike | None = None) -> None:
+        self._cfg, self._places = cfg, _places(path, config_file)
+        saving = try_get_key(cfg, "train.checkpointer") or {}
+        self._options = saving.get("storage_options")
+        self.checkpoint = _checkpoint_of(os.fspath(path), saving.get("save_dir"), self._options)
+        saved = manifest.read(open_store(self.checkpoint, self._options))
+        self._trainer_state = saved.objects.get("trainer", {}).get("state", {}) if saved else {}
+
+    def tokenizer(self) -> Any:
+        tokenization, places = try_get_key(self._cfg, "tokenization"), self._places
+        if tokenization is None and "tokenizer" not in self._trainer_state:
+            return None
+        folder = next((at for at in places if os.path.isdir(at / run_tokenizer.FOLDER)), places[0])
+        return run_tokenizer.load(tokenization, self._trainer_state.get("tokenizer"), folder)
+
+    def model(self, tokenizer: Any) -> nn.Module:
+        """In evaluation mode. As in training, `tokenizer` may decide the size of the vocabulary."""
+        if try_get_key(self._cfg, "tokenization") is not None:
+            fit_vocabulary(self._cfg, tokenizer, pretrained_vocab_size(self._cfg.get("model")))
+        with weights_to_follow():
+            model = build_model(self._cfg.model)
+        Checkpointer(model, storage_options=self._options).load(self.checkpoint, checkpointables=[])
+        if names := self._trainer_state.get("label_names"):
+            model.label_names = names
+        return model.eval()
+
+
 def open_run(path: PathLike, config_file: PathLike | None = None) -> Run:
     """The model of a checkpoint, or of a run's newest, on the layout in force and not on the run's own."""
-    config_path = Path(config_file or _config_file(path))
-    # With a config from elsewhere, the run's own files are still those in or beside the checkpoint.
-    places = config_path.parent, Path(path), Path(os.path.abspath(path)).parent
-    _allow_the_runs_imports(next((at for at in places if os.path.isfile(at / "run.json")), places[0]))
-    cfg = run_config(path, config_path)
+    cfg = run_config(path, config_file)
     if "model" not in cfg:
         raise ConfigError(f"The config of {redact(os.fspath(path))} has no `model`.")
-    saving = try_get_key(cfg, "train.checkpointer") or {}
-    options = saving.get("storage_options")
-    location = _checkpoint_of(os.fspath(path), saving.get("save_dir"), options)
-    saved = manifest.read(open_store(location, options))
-    trainer_state = saved.objects.get("trainer", {}).get("state", {}) if saved else {}
+    stored = StoredRun(path, cfg, config_file)
+    tokenizer = stored.tokenizer()
+    return Run(cfg, stored.model(tokenizer), tokenizer, redact(stored.checkpoint))
 
-    tokenizer, tokenization = None, try_get_key(cfg, "tokenization")
-    if tokenization is not None or "tokenizer" in trainer_state:
-        folder = next((at for at in places if os.path.isdir(at / run_tokenizer.FOLDER)), places[0])
-        tokenizer = run_tokenizer.load(tokenization, trainer_state.get("tokenizer"), folder)
-    if tokenization is not None:
-        fit_vocabulary(cfg, tokenizer, pretrained_vocab_size(cfg.get("model")))
-    with weights_to_follow():
-        model = build_model(cfg.model)
-    Checkpointer(model, storage_options=options).load(location, checkpointables=[])
-    if names := trainer_state.get("label_names"):
-        model.label_names = names
-    return Run(cfg, model.eval(), tokenizer, redact(location))
+
+def _places(path: PathLike, config_file: PathLike | None) -> list[Path]:
+    """Where the run's own files may be. With a config from elsewhere, they are still in or beside the checkpoint."""
+    beside_config = [Path(config_file).parent] if config_file else []
+    own = [Path(path), Path(os.path.abspath(path)).parent]
+    return beside_config + sorted(own, key=lambda folder: not os.path.isfile(folder / RUN_CONFIG))
 
 
 def _checkpoint_of(location: str, save_dir: str | None, options: Any) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from libai.errors import DataError
+from libai.inference.options import token_ids
 from libai.inference.scoring import is_encoder_decoder
 from libai.inference.tokens import stream_ids
 from libai.models.contract import evaluation_mode
@@ -18,7 +19,7 @@ def stream(
     model: nn.Module,
     tokenizer: PreTrainedTokenizer,
     prompts: str | Sequence[str],
-    max_new_tokens: int = 100,
+    max_new_tokens: int | None = None,
     *,
     skip_special_tokens: bool = True,
     **options: Any,
@@ -28,40 +29,48 @@ def stream(
     The options are `stream_ids`'s. The tokenizer gives the defaults of `stop_ids`, `start_id` and `vocab_size`.
     """
     texts, answers = [prompts] if isinstance(prompts, str) else prompts, is_encoder_decoder(model)
-    rows = [_encode(tokenizer, text, answers) for text in texts]
-    options.setdefault("stop_ids", {tokenizer.eos_token_id, tokenizer.eod_token_id} - {None})
+    rows = [encode_prompt(tokenizer, text, answers) for text in texts]
+    options.setdefault("stop_ids", sorted({tokenizer.eos_token_id, tokenizer.eod_token_id} - {None}))
     options.setdefault("vocab_size", len(tokenizer))
-    if answers:
+    if answers and options.get("bos_token_id") is None:
         options.setdefault(
             "start_id", tokenizer.bos_token_id if tokenizer.bos_token else tokenizer.pad_token_id
         )
     steps = stream_ids(model, rows, max_new_tokens, **options)
-    decoders = [_Decoder(tokenizer, [] if answers else row, skip_special_tokens) for row in rows]
+    stops = options["stop_ids"] if options.get("eos_token_id") is None else options["eos_token_id"]
+    stops, copies = token_ids("stop_ids", stops), options.get("num_return_sequences") or 1
+    decoders = [
+        Decoder(tokenizer, [] if answers else row, skip_special_tokens) for row in rows for _ in range(copies)
+    ]
 
     def pieces() -> Iterator[list[str]]:
         for step in steps:
             yield [
-                "" if token is None or token in options["stop_ids"] else decoder.add(token)
+                "" if token is None or token in stops else decoder.add(token)
                 for decoder, token in zip(decoders, step, strict=True)
             ]
         yield [decoder.rest() for decoder in decoders]
 
-    return (each[0] if isinstance(prompts, str) else each for each in pieces() if any(each))
+    return (each[0] if isinstance(prompts, str) and copies == 1 else each for each in pieces() if any(each))
 
 
 def generate(
     model: nn.Module,
     tokenizer: PreTrainedTokenizer,
     prompts: str | Sequence[str],
-    max_new_tokens: int = 100,
+    max_new_tokens: int | None = None,
     **options: Any,
 ) -> Any:
-    """The text that follows a prompt, or each of a list, without the prompt. The options are `stream`'s."""
+    """The text that follows a prompt, or each of a list, without the prompt. The options are `stream`'s.
+
+    With `num_return_sequences` above 1 the result is always a list, in which a prompt's texts are neighbours.
+    """
+    texts = [prompts] if isinstance(prompts, str) else prompts
     with evaluation_mode(model):
-        pieces = list(stream(model, tokenizer, prompts, max_new_tokens, **options))
-    if isinstance(prompts, str):
-        return "".join(pieces)
-    return ["".join(step[row] for step in pieces) for row in range(len(prompts))]
+        pieces = list(stream(model, tokenizer, texts, max_new_tokens, **options))
+    count = len(texts) * (options.get("num_return_sequences") or 1)
+    results = ["".join(step[row] for step in pieces) for row in range(count)]
+    return results[0] if isinstance(prompts, str) and count == 1 else results
 
 
 def without_controls(text: str) -> str:
@@ -69,7 +78,7 @@ def without_controls(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
-def _encode(tokenizer: PreTrainedTokenizer, text: str, for_encoder: bool) -> list[int]:
+def encode_prompt(tokenizer: PreTrainedTokenizer, text: str, for_encoder: bool) -> list[int]:
     if not isinstance(text, str):
         raise DataError(f"A prompt must be text, not {text!r:.60}. generate_ids takes token ids.")
     ids = tokenizer.encode_inputs(text)["input_ids"] if for_encoder else tokenizer.encode(text)
@@ -80,7 +89,7 @@ def _encode(tokenizer: PreTrainedTokenizer, text: str, for_encoder: bool) -> lis
     return ids or [tokenizer.bos_token_id]
 
 
-class _Decoder:
+class Decoder:
     """Decodes each token together with those before it, on which its spacing and its bytes' meaning depend."""
 
     def __init__(self, tokenizer: PreTrainedTokenizer, prompt: list[int], skip_special_tokens: bool) -> None:

@@ -8,6 +8,7 @@ from libai.config import LazyConfig
 from libai.engine import DefaultTrainer
 from libai.hub import save_pretrained
 from libai.inference import generate
+from libai.inference.text_generation import TextGenerationPipeline
 from tests.ranks import ROOT, launch_env
 
 
@@ -51,6 +52,27 @@ def test_an_exported_folder_samples_a_batch_as_the_library_does(trainer, tmp_pat
     texts = generate(trainer.model, trainer.tokenizer, prompts, **options)
     expected = [dict(prompt=prompt, text=text) for prompt, text in zip(prompts, texts, strict=True)]
     assert list(map(json.loads, done.stdout.splitlines())) == expected, done.stderr
+
+
+def test_beams_and_penalties_are_the_librarys(trainer):
+    options = dict(
+        max_length=12, num_beams=3, num_return_sequences=2, no_repeat_ngram_size=1, length_penalty=2
+    )
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    done = command(trainer.cfg.train.output_dir, "a ca", *flags, "--early-stopping", "--json")
+    texts = generate(trainer.model, trainer.tokenizer, "a ca", early_stopping=True, **options)
+    assert len({*texts, generate(trainer.model, trainer.tokenizer, "a ca", 8)}) == 3
+    expected = [dict(prompt="a ca", text=text) for text in texts]
+    assert list(map(json.loads, done.stdout.splitlines())) == expected, done.stderr
+
+
+def test_a_pipeline_opens_the_run_or_its_checkpoint(trainer):
+    folder, text = trainer.cfg.train.output_dir, generate(trainer.model, trainer.tokenizer, "a ca", 11)
+    for pipeline in (
+        TextGenerationPipeline(folder),
+        TextGenerationPipeline(f"{folder}/config.yaml", model_path=f"{folder}/model_final"),
+    ):
+        assert pipeline("a ca", max_new_tokens=11) == [{"generated_text": f"a ca{text}"}]
 
 
 def test_a_mistake_is_one_message(tmp_path):

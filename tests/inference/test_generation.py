@@ -1,4 +1,3 @@
-import importlib
 import json
 from pathlib import Path
 
@@ -8,7 +7,6 @@ from omegaconf import DictConfig
 
 from libai.errors import ConfigError, DataError, ModelError
 from libai.inference import generate, generate_ids, stream, stream_ids
-from libai.inference.generator.generation_utils import Generator
 from libai.inference.sampling import Sampling
 from libai.models import BertForPreTraining, GPTForPreTraining
 from libai.runtime import flow, nn
@@ -128,22 +126,3 @@ def test_mistakes_are_named():
     sizes = dict(vocab_size=9, hidden_size=4, hidden_layers=1, num_attention_heads=1, intermediate_size=4)
     with pytest.raises(ModelError, match="scores masked tokens"):
         generate_ids(BertForPreTraining(DictConfig(sizes)), [[1]])
-
-
-def test_what_is_not_available_says_so():
-    pipelines = dict(
-        basic="BasePipeline",
-        text_generation="TextGenerationPipeline",
-        text_classification="TextClassificationPipeline",
-        image_classification="ImageClassificationPipeline",
-    )
-    for module, name in pipelines.items():
-        with pytest.raises(ConfigError, match=f"{name}.* not available yet"):
-            getattr(importlib.import_module(f"libai.inference.{module}"), name)("config.py")
-
-    class Model(nn.Module, Generator):
-        pass
-
-    for use in Generator, Model().generate:
-        with pytest.raises(ConfigError, match="Generator.* not available yet"):
-            use()

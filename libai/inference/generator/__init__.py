@@ -1,1 +1,1 @@
-"""The package of Generator, which is not available yet."""
+"""`Generator` and the parts of a search that users pass in, at the original LiBai's import paths."""

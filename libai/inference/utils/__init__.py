@@ -1,0 +1,1 @@
+"""Data that pipelines use, at the original LiBai's import path."""
