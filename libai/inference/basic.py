@@ -63,7 +63,7 @@ class BasePipeline(ABC):
         settings = self.cfg.model.get("cfg")
         if isinstance(settings, DictConfig) and model_path is None:
             model_path = settings.get("pretrained_model_path")
-        elif isinstance(settings, DictConfig):
+        elif isinstance(settings, DictConfig) and loading.is_config(config_file):
             settings.pretrained_model_path = model_path
         self.model_path, self._mode = model_path, mode
         self.model = self.load_pretrain_weight(self.cfg.model, model_path, mode=mode)

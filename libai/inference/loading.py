@@ -22,6 +22,11 @@ from libai.tokenizer.folder import VOCABULARY_FILES
 MODES = "libai", "huggingface", "random"
 
 
+def is_config(source: Any) -> bool:
+    """Whether a pipeline's `config_file` is a config, rather than a run or a published model."""
+    return isinstance(source, Mapping) or str(source).lower().endswith((".py", ".yaml", ".yml"))
+
+
 def read_config(source: Any, model_path: Any) -> tuple[Any, str | None]:
     """The config and the path of the weights, from a pipeline's `config_file` and `model_path`."""
     model_path = None if model_path is None else os.fspath(model_path)
@@ -31,9 +36,10 @@ def read_config(source: Any, model_path: Any) -> tuple[Any, str | None]:
         raise ConfigError(
             "A pipeline needs a config_file, or a model_path that is a run or a published model."
         )
-    elif (source := os.fspath(source or model_path)).lower().endswith((".py", ".yaml", ".yml")):
+    elif is_config(source):
         cfg = LazyConfig.load(source) if model_path is None else run_config(model_path, source)
     else:
+        source = os.fspath(source or model_path)
         cfg, model_path = (
             run_config(source) if is_run(source) else _published_config(source),
             model_path or source,

@@ -79,7 +79,7 @@ class Options:
                 f"max_length={self.max_length} and max_new_tokens={self.max_new_tokens} both limit the length. "
                 "Give one of them."
             )
-        self.eos_token_id = token_ids("eos_token_id", self.eos_token_id)
+        self.eos_token_id = end_ids(self.eos_token_id)
         self.forced_eos_token_id = token_ids("forced_eos_token_id", self.forced_eos_token_id)
         check_number("length_penalty", self.length_penalty)
         check_number("repetition_penalty", self.repetition_penalty, above=0)
@@ -150,6 +150,13 @@ def token_ids(name: str, ids: Any) -> tuple[int, ...]:
     if not all(isinstance(each, Integral) and int(each) >= 0 for each in listed):
         raise ConfigError(f"{name}={ids!r} must be a token id, or a list of ids.")
     return tuple(map(int, listed))
+
+
+def end_ids(ids: Any) -> tuple[int, ...]:
+    """`token_ids` of the end tokens. Tokenizers and configs write None or -1 for one that they lack."""
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+    return token_ids("eos_token_id (stop_ids)", [each for each in listed if each not in (None, -1)])
 
 
 def check_number(name: str, value: Any, above: float = -np.inf) -> float:

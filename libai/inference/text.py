@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from libai.errors import DataError
-from libai.inference.options import token_ids
+from libai.inference.options import end_ids
 from libai.inference.scoring import is_encoder_decoder
 from libai.inference.tokens import stream_ids
 from libai.models.contract import evaluation_mode
@@ -38,7 +38,7 @@ def stream(
         )
     steps = stream_ids(model, rows, max_new_tokens, **options)
     stops = options["stop_ids"] if options.get("eos_token_id") is None else options["eos_token_id"]
-    stops, copies = token_ids("stop_ids", stops), options.get("num_return_sequences") or 1
+    stops, copies = end_ids(stops), options.get("num_return_sequences") or 1
     decoders = [
         Decoder(tokenizer, [] if answers else row, skip_special_tokens) for row in rows for _ in range(copies)
     ]

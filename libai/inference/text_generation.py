@@ -8,7 +8,7 @@ from libai.errors import ConfigError
 from libai.inference.arrays import to_array
 from libai.inference.basic import BasePipeline, Keywords
 from libai.inference.generator.generation_utils import Generator, has_encoder
-from libai.inference.options import token_ids
+from libai.inference.options import end_ids
 from libai.inference.published import text_options
 from libai.inference.text import Decoder, encode_prompt, generate
 
@@ -54,9 +54,7 @@ class TextGenerationPipeline(BasePipeline):
             text_options(self.model, self.cfg).get("stop_ids"),
             self.tokenizer.eos_token_id,
         )
-        stops = options["eos_token_id"] = token_ids(
-            "eos_token_id", next((x for x in ends if x is not None), ())
-        )
+        stops = options["eos_token_id"] = end_ids(next((x for x in ends if x is not None), ()))
         texts = []
         for row in to_array(self.model.generate([ids], **options)).tolist():
             new = row[1 if answers else len(ids) :]

@@ -109,6 +109,7 @@ def test_limits_come_from_the_call_then_the_criteria_then_the_cfg():
         length(model, max_new_tokens=6) == 8 and length(model, stopping_criteria=[MaxLengthCriteria(7)]) == 7
     )
     assert length(model, max_time=1e-9) == length(model, max_time=1e-9, num_beams=2) == 3
+    assert len(generate_ids(model, [[1]], 4, stop_ids=[None, -1])[0]) == 4
     assert Chain(bos_token_id=3).generate(max_new_tokens=0).tolist() == [[3]]
 
 
@@ -196,6 +197,13 @@ def test_a_cache_that_cannot_be_reordered_is_recomputed(monkeypatch):
     assert found[0] == found[1] == found[2]
     monkeypatch.delattr(type(load("storyteller")), "_reorder_cache")
     searching.check("storyteller", load("storyteller"), searching.cases_of("gpt2")[0])
+
+
+def test_a_key_value_cache_as_the_past_is_reordered_without_help(monkeypatch, caplog):
+    monkeypatch.delattr(searching.Translator, "_reorder_cache")
+    case = next(case for case in searching.cases_of("t5") if "num_beams" in case["options"])
+    searching.check("translator", load("translator"), case)
+    assert "cannot reorder" not in caplog.text
 
 
 @pytest.mark.parametrize(

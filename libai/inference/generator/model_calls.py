@@ -10,7 +10,7 @@ from libai.config.names import parameters, takes_any_keyword
 from libai.inference.arrays import Rows, to_tensor
 from libai.inference.scoring import ModelScorer, last_scores, scorer_for
 from libai.layers.adopt import map_tensors
-from libai.layers.kv_cache import select_rows
+from libai.layers.kv_cache import KeyValueCache, select_rows
 from libai.runtime import flow, nn
 
 
@@ -67,7 +67,11 @@ class PreparedScorer(ModelScorer):
     def reorder(self, parents: list[int]) -> None:
         if (past := self._keywords.get("past")) is None:
             return
-        if (reorder := getattr(self.model, "_reorder_cache", None)) is None:
+        reorder = getattr(self.model, "_reorder_cache", None)
+        if reorder is None and isinstance(past, KeyValueCache):
+            past.reorder(parents)
+            return
+        if reorder is None:
             self.warn_of_no_reordering("Give it a method _reorder_cache(beam_idx).")
             self._drop_past()
             return
