@@ -7,6 +7,7 @@ from libai.config import LazyCall
 train = dict(
     output_dir="./output",
     seed=1234,
+    random_by_sample=True,
     log_period=20,
     load_weight="",
     # global batch = micro-batch x data-parallel size x accumulation. What is None is derived.

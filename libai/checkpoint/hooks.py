@@ -6,7 +6,7 @@ from typing import Any
 
 from libai import parallel
 from libai.checkpoint import tree
-from libai.parallel.mixed_operands import operands_brought_together
+from libai.parallel.mixed_operands import comparing_local_tensors_afterwards
 
 _EVENTS = "before_train", "before_step", "after_step", "after_train"
 
@@ -39,7 +39,7 @@ def restore_hook(hook: Any, state: dict[str, Any]) -> None:
 
 def _across_stages(method: Callable[[], None]) -> Callable[[], None]:
     def call() -> None:
-        with operands_brought_together():
+        with comparing_local_tensors_afterwards():
             method()
 
     return call

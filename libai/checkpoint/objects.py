@@ -4,6 +4,7 @@ Loading has two steps, so that a checkpoint that does not fit or is damaged chan
 only finds or allocates the tensors to fill, and `Restoration.apply` hands the state over afterwards.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from libai.errors import CheckpointError
 from libai.optim.contents import is_optimizer
 from libai.runtime import flow, nn, private
 from libai.scheduler import restore_scheduler, scheduler_state
+from libai.utils.user_code import is_users_module
 
 _SCHEDULERS = private.LRScheduler, flow.optim.lr_scheduler.ReduceLROnPlateau
 # Given a stored tensor's kind and key, a tensor that the loaded one should lie like, or None.
@@ -46,7 +48,7 @@ def describe(objects: Mapping[str, Any], tensors: dict[str, Any]) -> dict[str, A
     for name, obj in objects.items():
         saved = described[name] = {"kind": (kind := kind_of(name, obj))}
         if kind == "module":
-            saved["weights"] = {}
+            saved["weights"], saved["buffers"] = {}, [name for name, _ in obj.named_buffers()]
             for tensor, names in names_by_tensor(unwrapped(obj.state_dict())):
                 tensors[key := f"{name}/{names[0]}"] = tensor
                 saved["weights"].update(dict.fromkeys(names, key))
@@ -80,7 +82,7 @@ class Restoration:
                 f"In {self.where}, {name} is of the kind {saved['kind']}; here it is {kind}."
             )
         if kind == "module":
-            state = unwrapped(obj.state_dict())
+            state = {**unwrapped(obj.state_dict()), **self._buffers_made_in_training(obj, saved)}
             pairs = match_weights(state, saved["weights"], self.entries, self._allow_missing, self.where)
             self.targets += pairs
             self.loaded_weights.update(id(tensor) for _, tensor in pairs)
@@ -96,6 +98,22 @@ class Restoration:
                 tree.encode(obj.state_dict(), name, present)
             state = self.decode(saved["state"], self.lying_like_a_parameter(present))
             self._steps.append(lambda: obj.load_state_dict(state))
+
+    def _buffers_made_in_training(self, model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A user's `forward` may register a buffer when it first runs, so that a newly built model lacks it."""
+        modules, made = dict(model.named_modules()), {}
+        for name in saved.get("buffers", ()):
+            path, _, leaf = name.rpartition(".")
+            owner = modules.get(path)
+            is_users = owner is not None and is_users_module(type(owner).__module__)
+            if is_users and name in saved["weights"] and getattr(owner, leaf, None) is None:
+                made[name] = buffer = self._on_first_stage(saved["weights"][name])
+                self._steps.append(functools.partial(owner.register_buffer, leaf, buffer))  # type: ignore[union-attr]
+        return made
+
+    def _on_first_stage(self, key: str) -> flow.Tensor:
+        entry, place = self.entries[key], dict(placement=parallel.get_stage_placement(0), sbp=parallel.sbp())
+        return flow.empty(entry.shape, dtype=FLOW_DTYPES[entry.dtype], **place)
 
     def lying_like_a_parameter(self, present: Mapping[str, Any] | None = None) -> Like:
         """Places tensors whose owner does not have them yet, such as a hook's average of the weights.

@@ -57,6 +57,10 @@ def _suspects(value: Any, path: tuple[Any, ...], parent: Any) -> Iterator[str]:
 def with_defaults(cfg: DictConfig) -> DictConfig:
     """Give `train` and `graph` the shipped keys that they lack, in place. Returns `cfg`."""
     with config_errors():
+        if isinstance(cfg.get("train"), DictConfig) and "random_by_sample" not in cfg.train:
+            cfg.train.random_by_sample = (
+                False  # a config from before this key keeps the random numbers that it had
+            )
         for section in DEFAULT_FILES:
             if isinstance(cfg.get(section), DictConfig):
                 _fill(cfg[section], defaults(section))

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai import models, optim, parallel, scheduler
 from libai.checkpoint import Checkpointer
 from libai.checkpoint.hooks import restore_hook
@@ -23,6 +25,7 @@ from libai.engine.hooks.evaluating import TextSample
 from libai.engine.hooks.measuring import OpProfile, PipelineTrace, ResourceMeter
 from libai.engine.hooks.saving import SaveOnTerminate
 from libai.engine.length import resolve_length, schedule_config
+from libai.engine.model_attributes import ModelAttributes
 from libai.engine.model_checks import check_model, check_training_memory
 from libai.engine.plan import RunPlan
 from libai.engine.planning import apply_plan, plan_for
@@ -51,14 +54,14 @@ __all__ = ["DefaultTrainer", "default_setup"]
 logger = logging.getLogger(__name__)
 
 
-def build_checkpointer(cfg: Any, model: nn.Module, **checkpointables: Any) -> Checkpointer:
+def build_checkpointer(cfg: DictConfig, model: nn.Module, **checkpointables: Any) -> Checkpointer:
     settings = cfg.train.checkpointer
     options = ("consolidated", "background", "chunk_bytes", "storage_options", "allow_missing")
     folder = settings.save_dir or cfg.train.output_dir
     return Checkpointer(model, folder, **{key: settings[key] for key in options}, **checkpointables)
 
 
-def seeded_model(build: Callable[[Any], nn.Module], cfg: Any) -> nn.Module:
+def seeded_model(build: Callable[[Any], nn.Module], cfg: DictConfig) -> nn.Module:
     """`build(cfg)`, with the same initial weights on any layout, also if a subclass builds it by hand."""
     seed_generators("model", cfg.train.seed)
     with layout_independent_init():
@@ -68,7 +71,7 @@ def seeded_model(build: Callable[[Any], nn.Module], cfg: Any) -> nn.Module:
 class DefaultTrainer(TrainerBase):
     """Call `default_setup(cfg, args)` first, then `DefaultTrainer(cfg).train()`, on every rank."""
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: DictConfig) -> None:
         super().__init__()
         self.cfg, plan = with_defaults(cfg), plan_for(cfg)
         apply_plan(plan, cfg)
@@ -88,6 +91,7 @@ class DefaultTrainer(TrainerBase):
 
         self.model = seeded_model(self.build_model, cfg)
         self.model.train()
+        self._model_attributes = ModelAttributes(self.model)
         check_model(self.model, plan)
         self.optimizer = self.build_optimizer(cfg, self.model)
         check_training_memory(self.model, self.optimizer, plan.use_graph)
@@ -98,7 +102,7 @@ class DefaultTrainer(TrainerBase):
 
         self.graph_train = self.graph_eval = None
         self._trainer = self._build_updater(cfg, plan)
-        self._trainer.seed = cfg.train.seed
+        self._trainer.seed, self._trainer.by_sample = cfg.train.seed, cfg.train.random_by_sample
 
         self._hook_states: dict[str, Any] = {}
         self.checkpointer = build_checkpointer(
@@ -112,7 +116,7 @@ class DefaultTrainer(TrainerBase):
         self.resume_or_load(resume)
         self.register_hooks(self.build_hooks())
 
-    def _build_updater(self, cfg: Any, plan: RunPlan) -> EagerTrainer | GraphTrainer:
+    def _build_updater(self, cfg: DictConfig, plan: RunPlan) -> EagerTrainer | GraphTrainer:
         model, steps = self.model, plan.accumulation_steps
         if plan.use_graph:
             self.graph_train = self.build_graph(cfg, model, self.optimizer, self.lr_scheduler, is_train=True)
@@ -131,16 +135,19 @@ class DefaultTrainer(TrainerBase):
         self.cfg.dataloader.consumed_samples = self._trainer.consumed_samples
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: state for name, hook in self._named_hooks().items() if (state := hook.state_dict())}
+        states = {name: own for name, hook in self._named_hooks().items() if (own := hook.state_dict())}
         state: dict[str, Any] = {"progress": self._trainer.state_dict(), "hooks": states}
         if self._start.tokenizer_digest:
             state["tokenizer"] = self._start.tokenizer_digest
+        if attributes := self._model_attributes.state_dict():
+            state["model_attributes"] = attributes
         if names := loaders.label_names(self.train_loader):
             return {**state, "label_names": names}  # so that an export does not need the data
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._trainer.load_state_dict(state["progress"])
+        self._model_attributes.load_state_dict(state.get("model_attributes", {}))
         self._hook_states = dict(state["hooks"])  # kept until training starts: scripts register hooks later
 
     def _restore_hooks(self) -> None:
@@ -265,7 +272,7 @@ class DefaultTrainer(TrainerBase):
         return batch
 
     @classmethod
-    def build_tokenizer(cls, cfg: Any) -> Any:
+    def build_tokenizer(cls, cfg: DictConfig) -> Any:
         """The tokenizer, if the config has one. It sets `model.cfg.vocab_size` if that is None or to be padded."""
         if try_get_key(cfg, "tokenization") is None:
             return None
@@ -274,13 +281,13 @@ class DefaultTrainer(TrainerBase):
         return tokenizer
 
     @classmethod
-    def build_model(cls, cfg: Any) -> nn.Module:
+    def build_model(cls, cfg: DictConfig) -> nn.Module:
         return models.build_model(cfg.model)
 
     @classmethod
     def build_graph(
         cls,
-        cfg: Any,
+        cfg: DictConfig,
         model: nn.Module,
         optimizer: Any = None,
         lr_scheduler: Any = None,
@@ -289,16 +296,16 @@ class DefaultTrainer(TrainerBase):
         return models.build_graph(cfg, model, optimizer, lr_scheduler, is_train)
 
     @classmethod
-    def build_optimizer(cls, cfg: Any, model: nn.Module) -> Any:
+    def build_optimizer(cls, cfg: DictConfig, model: nn.Module) -> Any:
         return optim.build_optimizer(cfg.optim, model)
 
     @classmethod
-    def build_lr_scheduler(cls, cfg: Any, optimizer: Any) -> Any:
+    def build_lr_scheduler(cls, cfg: DictConfig, optimizer: Any) -> Any:
         node = schedule_config(cfg)
         return None if node is None else scheduler.build_lr_scheduler(node, optimizer)
 
     @classmethod
-    def build_train_loader(cls, cfg: Any, tokenizer: Any = None) -> tuple[Any, Any, Any]:
+    def build_train_loader(cls, cfg: DictConfig, tokenizer: Any = None) -> tuple[Any, Any, Any]:
         """The train loader, and the validation and test loaders that its builder may have split off."""
         built = loaders.build_loader(
             cfg, cfg.dataloader.get("train"), "dataloader.train", tokenizer, training=True
@@ -306,23 +313,25 @@ class DefaultTrainer(TrainerBase):
         return built if isinstance(built, tuple) else (built, None, None)
 
     @classmethod
-    def build_test_loader(cls, cfg: Any, tokenizer: Any = None) -> list[Any]:
+    def build_test_loader(cls, cfg: DictConfig, tokenizer: Any = None) -> list[Any]:
         return [
             loaders.build_loader(cfg, node, key, tokenizer, training=False)
             for key, node in loaders.test_nodes(cfg)
         ]
 
     @classmethod
-    def build_evaluator(cls, cfg: Any) -> Any:
+    def build_evaluator(cls, cfg: DictConfig) -> Any:
         return instantiate(cfg.train.evaluation.evaluator)
 
     @classmethod
-    def auto_scale_hyperparams(cls, cfg: Any, data_loader: Any) -> None:
+    def auto_scale_hyperparams(cls, cfg: DictConfig, data_loader: Any) -> None:
         dataset = getattr(data_loader, "dataset", None)
         resolve_length(cfg, len(dataset) if hasattr(dataset, "__len__") else None)  # type: ignore[arg-type]
 
     @classmethod
-    def test(cls, cfg: Any, test_loaders: Sequence[Any], model: Any, evaluator: Any = None) -> dict[str, Any]:
+    def test(
+        cls, cfg: DictConfig, test_loaders: Sequence[Any], model: Any, evaluator: Any = None
+    ) -> dict[str, Any]:
         """Each test set's results by its name; with one test set, its results alone."""
         batch_size, results = cfg.train.test_micro_batch_size * parallel.get_data_parallel_size(), {}
         for name, loader in loaders.named(test_loaders).items():

@@ -4,6 +4,8 @@ import logging
 import math
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import try_get_key
 from libai.config.instantiate import resolve_target
 from libai.config.names import parameters
@@ -12,7 +14,7 @@ from libai.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 
-def resolve_length(cfg: Any, dataset_size: int | None) -> None:
+def resolve_length(cfg: DictConfig, dataset_size: int | None) -> None:
     """Turn epochs, samples and ratios into iterations, in `cfg.train`."""
     train, batch = cfg.train, cfg.train.global_batch_size
 
@@ -36,13 +38,13 @@ def resolve_length(cfg: Any, dataset_size: int | None) -> None:
     _resolve_schedule(cfg)
 
 
-def schedule_config(cfg: Any) -> Any:
+def schedule_config(cfg: DictConfig) -> Any:
     """The lazy learning-rate schedule; None for a constant rate."""
     node = try_get_key(cfg, "lr_scheduler")
     return cfg.train.scheduler if node is None else node
 
 
-def _resolve_schedule(cfg: Any) -> None:
+def _resolve_schedule(cfg: DictConfig) -> None:
     node, train = schedule_config(cfg), cfg.train
     if node is None:
         return

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import instantiate, try_get_key
 from libai.config.instantiate import resolve_target
 from libai.config.names import parameters, takes_any_keyword
@@ -20,7 +22,7 @@ def _takes(node: Any, name: str) -> bool:
     return is_call(node) and name in parameters(resolve_target(node["_target_"]))
 
 
-def build_loader(cfg: Any, node: Any, key: str, tokenizer: Any, training: bool) -> Any:
+def build_loader(cfg: DictConfig, node: Any, key: str, tokenizer: Any, training: bool) -> Any:
     """Instantiate the loader at `key`, leaving the config as it was."""
     if not is_call(node):
         raise ConfigError(
@@ -55,7 +57,7 @@ def build_loader(cfg: Any, node: Any, key: str, tokenizer: Any, training: bool) 
     return loader
 
 
-def _give_tokenizer(cfg: Any, dataset: Any, key: str, tokenizer: Any) -> None:
+def _give_tokenizer(cfg: DictConfig, dataset: Any, key: str, tokenizer: Any) -> None:
     """The run's tokenizer replaces a data set's own, since the model's vocabulary is sized and saved by it."""
     if "tokenizer" not in dataset and not _reaches_constructor(
         resolve_target(dataset["_target_"]), "tokenizer"
@@ -91,7 +93,7 @@ def _sample_counts(train: Any) -> list[int | None]:
     return [int(trained) or None, evaluated, evaluated]
 
 
-def test_nodes(cfg: Any) -> Iterator[tuple[str, Any]]:
+def test_nodes(cfg: DictConfig) -> Iterator[tuple[str, Any]]:
     """The keys and lazy loaders of `dataloader.test`, without those whose token files were left unset."""
     nodes = cfg.dataloader.get("test") or []
     for index, node in enumerate([nodes] if isinstance(nodes, Mapping) else nodes):

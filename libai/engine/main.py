@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai import parallel
 from libai.config import LazyConfig, default_argument_parser
 from libai.data.classes import match_classes
@@ -35,7 +37,7 @@ def main(args: Any = None, trainer_class: type[DefaultTrainer] = DefaultTrainer)
         trainer_class(cfg).train()
 
 
-def evaluate(cfg: Any, resume: bool, trainer_class: type[DefaultTrainer]) -> None:
+def evaluate(cfg: DictConfig, resume: bool, trainer_class: type[DefaultTrainer]) -> None:
     """Score saved weights on `dataloader.test`, and add the results to eval_metrics.json."""
     seed_generators("data", cfg.train.seed)
     test_loaders = trainer_class.build_test_loader(cfg, trainer_class.build_tokenizer(cfg))

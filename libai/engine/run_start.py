@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai import parallel
 from libai.checkpoint.claim import CLAIM, claim
 from libai.checkpoint.store import open_store
@@ -145,7 +147,7 @@ def begin(start: RunStart) -> None:
     atexit.register(_commit_at_exit)
 
 
-def start_of(cfg: Any) -> RunStart:
+def start_of(cfg: DictConfig) -> RunStart:
     """The start that `default_setup` made for this config's folder, or a plain one if there was no such call."""
     folder = Path(cfg.train.output_dir)
     if _current is not None and _current.folder == folder:

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai import parallel
 from libai.config import LazyConfig
 from libai.config.compare import differing, read_flat, without_secrets
@@ -18,7 +20,7 @@ from libai.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 
-def as_saved(cfg: Any) -> dict[str, Any]:
+def as_saved(cfg: DictConfig) -> dict[str, Any]:
     """`cfg` as a flat table, the way that it loads from YAML. What cannot be saved is refused here."""
     with tempfile.TemporaryDirectory() as scratch:
         LazyConfig.save(cfg, path := Path(scratch, "config.yaml"))
@@ -35,7 +37,7 @@ def refuse_differing_configs(values: Mapping[str, Any]) -> None:
             )
 
 
-def save_config(cfg: Any, folder: Path) -> None:
+def save_config(cfg: DictConfig, folder: Path) -> None:
     """Write config.yaml. An earlier one that differs is kept beside it, with a warning."""
     path = folder / "config.yaml"
     if path.exists() and (found := differing(read_flat(path), as_saved(cfg))):
@@ -47,7 +49,7 @@ def save_config(cfg: Any, folder: Path) -> None:
     LazyConfig.save(cfg, path)
 
 
-def rerunnable(cfg: Any, plan: RunPlan) -> Any:
+def rerunnable(cfg: DictConfig, plan: RunPlan) -> Any:
     """`cfg` with the global batch fixed, and with what follows from the number of ranks left open."""
     saved = copy.deepcopy(cfg)
     saved.train.update(

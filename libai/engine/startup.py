@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai import parallel
 from libai.config.check import check_config, with_defaults
 from libai.engine import run_folder, run_start
@@ -17,7 +19,7 @@ from libai.utils.logger import setup_logger
 logger = logging.getLogger(__name__)
 
 
-def default_setup(cfg: Any, args: Any = None) -> None:
+def default_setup(cfg: DictConfig, args: Any = None) -> None:
     """Check `cfg`, put its layout in force, take the output folder, and start the log. Every rank calls this."""
     failure.install()
     progress.note("began")

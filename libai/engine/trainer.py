@@ -96,6 +96,7 @@ class TrainerBase:
                 f"The loss is not finite at iteration {storage.iter}: {metrics}. "
                 "Lower optim.lr, warm up for longer, or look for NaN in the data."
             )
+        storage.outputs.update(dict.fromkeys(metrics))
         for name, value in {**metrics, "data_time": data_time, f"{prefix}total_loss": total}.items():
             storage.put_scalar(name, value)
 
@@ -107,6 +108,7 @@ class _Updater(TrainerBase):
         super().__init__()
         self.data_loader, self.grad_acc_steps = data_loader, grad_acc_steps
         self.seed = self.consumed_samples = self.consumed_tokens = 0
+        self.by_sample = True  # train.random_by_sample
         self.consumed_rows = 0  # these number the dropout masks; a collate_fn may make several of a sample
         self._batches: Iterator[Any] | None = None
 
@@ -146,7 +148,9 @@ class _Updater(TrainerBase):
         data_time = time.perf_counter() - start
 
         storage = get_event_storage()
-        outputs, grad_norm = self._update(Update(batches, self.seed, self.consumed_rows, storage.iter))
+        outputs, grad_norm = self._update(
+            Update(batches, self.seed, self.consumed_rows, storage.iter, self.by_sample)
+        )
         self.write_metrics(outputs, data_time)
         if not math.isfinite(grad_norm):
             raise TrainingError(

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from omegaconf import DictConfig
+
 from libai.checkpoint import Checkpointer, manifest
 from libai.checkpoint.catalog import LAST
 from libai.checkpoint.store import open_store, protocol_of, redact
@@ -22,7 +24,7 @@ PathLike = str | os.PathLike
 
 
 class Run(NamedTuple):
-    cfg: Any
+    cfg: DictConfig
     model: nn.Module  # in evaluation mode; a classifier has the training set's `label_names`
     tokenizer: Any
     checkpoint: str
@@ -56,7 +58,7 @@ def _config_file(path: PathLike) -> Path:
 class StoredRun:
     """The tokenizer and weights of a checkpoint, or of the newest in a run's folder, for the config `cfg`."""
 
-    def __init__(self, path: PathLike, cfg: Any, config_file: PathLike | None = None) -> None:
+    def __init__(self, path: PathLike, cfg: DictConfig, config_file: PathLike | None = None) -> None:
         self._cfg, self._places = cfg, _places(path, config_file)
         saving = try_get_key(cfg, "train.checkpointer") or {}
         self._options = saving.get("storage_options")

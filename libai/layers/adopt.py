@@ -1,12 +1,16 @@
 """Give plain `oneflow.nn` layers and local parameters a place in the layout."""
 
+import inspect
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from libai import parallel
 from libai.layers.dropout import Dropout
 from libai.runtime import flow, nn, patches, private
+
+_on_their_stage: weakref.WeakSet = weakref.WeakSet()  # a model may be adopted more than once
 
 
 def map_tensors(function: Callable[[flow.Tensor], Any], value: Any) -> Any:
@@ -77,8 +81,8 @@ def adopt(model: nn.Module, layer_idx: int = 0) -> nn.Module:
                     for hook in patches.parameter_hooks.pop(tensor, ()):
                         placed[tensor].register_hook(hook)
                 tensors[name], was_local = placed[tensor], True
-        if was_local and not private.child_table(module) and parallel.get_mesh().num_stages > 1:
-            _keep_together(module, placement)
+        if parallel.get_mesh().num_stages > 1 and module not in _on_their_stage:
+            _keep_on_stage(module, layer_idx, is_plain_layer=was_local and not private.child_table(module))
         for child in module.children():
             layer_idx = visit(child, layer_idx)
         return layer_idx
@@ -87,11 +91,34 @@ def adopt(model: nn.Module, layer_idx: int = 0) -> nn.Module:
     return model
 
 
-def _keep_together(module: nn.Module, placement: Any) -> None:
-    """A plain layer does not know about stages, so bring it its inputs."""
-    held = [tensor for tensor in private.parameter_table(module).values() if tensor is not None]
-    if held and held[0].placement != placement:
-        placement = held[0].placement  # tied to a layer of an earlier stage
-    wrap_forward(
-        module, lambda forward, args, kwargs: forward(*moved(args, placement), **moved(kwargs, placement))
+def _keep_on_stage(module: nn.Module, layer_idx: int, is_plain_layer: bool) -> None:
+    """Bring a module that does not know about stages its inputs, and any weights that another stage owns."""
+    placement, is_numbered = (
+        parallel.get_layer_placement(layer_idx),
+        isinstance(getattr(module, "layer_idx", None), int),
     )
+    is_leaf = not private.child_table(module)
+    own = private.parameter_table(module).items() if is_leaf and (is_numbered or is_plain_layer) else ()
+    borrowed = [name for name, p in own if p is not None and p.placement != placement]
+    is_users_block = is_numbered and not type(module).__module__.startswith("libai.")
+    if not (is_plain_layer or borrowed or is_users_block) or not inspect.ismethod(module.forward):
+        return
+
+    def to_this_stage(x: flow.Tensor) -> flow.Tensor:
+        # A block's masks and labels stay as they are: `token_mean` knows the batch's fields by identity.
+        needed = x.is_global and (is_leaf and not is_users_block or x.requires_grad)
+        return x.to_global(placement=parallel.get_layer_placement(layer_idx)) if needed else x
+
+    def on_stage(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        args, kwargs = map_tensors(to_this_stage, (args, kwargs))
+        # An entry of `__dict__` hides the parameter of that name.
+        here = parallel.get_layer_placement(layer_idx)
+        vars(module).update({name: getattr(module, name).to_global(placement=here) for name in borrowed})
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for name in borrowed:
+                del vars(module)[name]
+
+    wrap_forward(module, on_stage)
+    _on_their_stage.add(module)

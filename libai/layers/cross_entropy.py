@@ -6,12 +6,17 @@ from libai import kernels
 from libai.errors import DataError
 from libai.layers.ranges import within_range
 from libai.layers.step import StepContext, step_context
+from libai.parallel.mixed_operands import as_global
 from libai.runtime import flow, nn
 from libai.utils.logger import log_first_n
 
 
 def _beside(x: flow.Tensor, other: flow.Tensor) -> flow.Tensor:
-    return x if x.is_local or x.placement == other.placement else x.to_global(placement=other.placement)
+    if other.is_local:
+        return x
+    if x.is_local:
+        return as_global(x, other.placement)
+    return x if x.placement == other.placement else x.to_global(placement=other.placement)
 
 
 def checked_labels(target: flow.Tensor, tokens: flow.Tensor, classes: int) -> flow.Tensor:
@@ -50,6 +55,7 @@ def token_mean(
         raise TypeError("token_mean takes either labels or mask.")
     kind, step = "mask" if labels is None else "labels", step_context()
     name, source = _field_of(step, mask if labels is None else labels)
+    step.counted_tokens = True
     weights = _beside(source, losses)
     weights = (weights if labels is None else weights >= 0).to(losses.dtype)
     total = (losses * (weights if weights.shape == losses.shape else weights.reshape(losses.shape))).sum()

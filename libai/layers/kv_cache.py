@@ -9,7 +9,7 @@ from libai import kernels
 from libai.errors import DataError
 from libai.kernels.ops import arange, split_like
 from libai.parallel import shards
-from libai.runtime import flow, nn
+from libai.runtime import flow, nn, private
 
 Tensors = tuple[flow.Tensor, ...]
 # What layers and models accept as `cache`. A plain dict works too, but copies its past at every step.
@@ -187,11 +187,11 @@ def select_rows(x: flow.Tensor, rows: Sequence[int] | np.ndarray | flow.Tensor) 
         raise DataError(f"The rows to keep are {index.tolist()}. They must be from 0 to {x.shape[0] - 1}.")
     local_index = flow.from_numpy(index.astype(np.int64))
     if x.is_local:
-        return flow._C.gather(x, local_index.to(x.device), axis=0)
+        return private.gather(x, local_index.to(x.device), axis=0)
     whole = [flow.sbp.broadcast] * len(x.sbp)
     # A row may come from another data rank, so the rows are gathered first. Heads stay split.
     all_rows = split_like(x, x, range(1, x.ndim))
-    picked = flow._C.gather(all_rows, shards.from_local(local_index, index.shape, x.placement, whole), axis=0)
+    picked = private.gather(all_rows, shards.from_local(local_index, index.shape, x.placement, whole), axis=0)
     rows_divide = len(index) % _row_pieces(x) == 0
     return split_like(picked, x, range(0 if rows_divide else 1, x.ndim))
 

@@ -9,6 +9,7 @@ from libai.errors import ModelError
 from libai.layers.adopt import map_tensors, moved, wrap_forward
 from libai.layers.block import Block
 from libai.layers.module_tensors import EarlierState, Slot, changes, held_by, tensors_in
+from libai.layers.own_draws import drawing_by_sample
 from libai.layers.step import active_step
 from libai.layers.transformer_layer import TransformerLayer
 from libai.runtime import flow, nn, private
@@ -103,7 +104,7 @@ def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], a
         leaves = [x.detach().requires_grad_(flag) for x, flag in zip(tensors_in(call), trains, strict=True)]
         again = replay.replay()
         # The block must see its buffers and counters as the first run did, and must not advance them again.
-        with flow.enable_grad(), again.activate(), earlier.brought_back():
+        with flow.enable_grad(), drawing_by_sample(again), earlier.brought_back():
             returned = run([private.identity(x) if x.requires_grad else x for x in leaves])
             outputs = tensors_in((returned, _read(slots), again.losses))
         pairs = [

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class Training(NamedTuple):
     scored: Mapping[
         tuple[str, str], Any
     ]  # the update's tokens / micro_batches, by "labels" or "mask" and field
+    by_sample: bool  # train.random_by_sample
     place: Place | None = None  # None in a graph, where these numbers would be constants
     original_of: Callable[[flow.Tensor], flow.Tensor] = lambda x: (
         x
@@ -51,6 +52,10 @@ class StepContext:
         self.training: Training | None = None
         self.draws = 0  # the random draws so far, each of which gets a stream of its own
         self.recomputed = 0  # the calls of blocks so far that will be run again
+        self.lengths_put_first: set[int] = (
+            set()
+        )  # the sizes of axes that were swapped in front of the batch axis
+        self.counted_tokens = False  # whether a loss was averaged by `token_mean`
         self.losses: list[tuple[str, flow.Tensor]] = []
         self.figures: list[tuple[str, Any]] = []
         self.faults: list[tuple[str, flow.Tensor]] = []  # what is wrong with the data, and how often
@@ -66,6 +71,7 @@ class StepContext:
         """A context that will repeat the random draws that this one makes from now on, with no reports yet."""
         again = StepContext(self.fields)
         again.training, again.draws, again.recomputed = self.training, self.draws, self.recomputed
+        again.lengths_put_first = set(self.lengths_put_first)
         return again
 
     def add_loss(self, name: str, value: flow.Tensor) -> None:
@@ -116,6 +122,14 @@ class StepContext:
     def rows(self) -> int:
         """The samples in the micro-batch, over all data ranks."""
         return count_rows(self.fields)
+
+    def batch_axis(self, shape: Sequence[int]) -> int | None:
+        """The axis that seems to hold the samples, perhaps merged with the axis after it; None if there is none."""
+        if len(shape) > 1 and shape[1] == self.rows and shape[0] in self.lengths_put_first:
+            return 1
+        if shape and shape[0] % self.rows == 0:
+            return 0
+        return 1 if len(shape) > 2 and shape[1] == self.rows else None
 
     @contextlib.contextmanager
     def activate(self) -> Iterator["StepContext"]:

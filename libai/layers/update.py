@@ -9,11 +9,12 @@ import numpy as np
 
 from libai import parallel
 from libai.errors import DataError
+from libai.layers.own_draws import warn_of_layout
 from libai.layers.step import Place, StepContext, Training, count_rows
 from libai.parallel import shards
 from libai.runtime import flow
 
-Scored = dict[tuple[str, str], float]
+Scored = Mapping[tuple[str, str], float]
 
 
 class Update(NamedTuple):
@@ -23,6 +24,7 @@ class Update(NamedTuple):
     seed: int = 0
     first_row: int = 0
     iteration: int = 0
+    by_sample: bool = True  # train.random_by_sample
 
 
 def numbers_on(placement: Any, values: Sequence[float], dtype: Any) -> flow.Tensor:
@@ -35,7 +37,7 @@ def scored_per_micro_batch(batches: Sequence[Mapping[str, Any]]) -> Scored:
 
     Ranks also compare their shapes here, since a collective on unequal shapes hangs or gives garbage.
     """
-    counts: Scored = {}
+    counts: dict[tuple[str, str], float] = {}
     shapes = []
     for name, tensor in (item for batch in batches for item in batch.items()):
         if not isinstance(tensor, flow.Tensor):
@@ -61,6 +63,19 @@ def scored_per_micro_batch(batches: Sequence[Mapping[str, Any]]) -> Scored:
     return {key: (total or 1.0) / len(batches) for key, total in zip(counts, totals.tolist(), strict=True)}
 
 
+def warn_of_mean_of_means(batches: Sequence[Mapping[str, Any]], scored: Scored) -> None:
+    """For a model that does not use `token_mean`. A stock loss averages over the scored labels of one micro-batch."""
+    for name, x in batches[0].items() if len(batches) > 1 else ():
+        is_labels = "label" in name and isinstance(x, flow.Tensor) and not x.is_floating_point()
+        if is_labels and scored["labels", name] * len(batches) < sum(
+            batch[name].numel() for batch in batches
+        ):
+            warn_of_layout(
+                f"Some {name} are negative, and the model does not use libai.layers.token_mean. A mean that skips "
+                "them is then taken for each micro-batch alone"
+            )
+
+
 def steps_of(update: Update) -> list[StepContext]:
     """A context for each micro-batch of an eager update."""
 
@@ -73,7 +88,7 @@ def steps_of(update: Update) -> list[StepContext]:
         place = Place(update.iteration, row, update.first_row, rows)
         steps.append(
             StepContext.for_training(
-                fields, Training(update.seed, as_tensor(row), len(batches), scored, place)
+                fields, Training(update.seed, as_tensor(row), len(batches), scored, update.by_sample, place)
             )
         )
         row += count_rows(fields)

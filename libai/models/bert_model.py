@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import configurable
 from libai.errors import ConfigError, DataError
 from libai.layers import (
@@ -168,7 +170,7 @@ class BertModel(nn.Module):
         self.pooler = BertPooler(hidden_size, init, pooler_activation) if add_pooling_layer else None
 
     @classmethod
-    def from_config(cls, cfg: Any) -> dict[str, Any]:
+    def from_config(cls, cfg: DictConfig) -> dict[str, Any]:
         return keywords_from(cfg, BertModel, HEAD_KEYS)
 
     def word_embeddings_weight(self) -> flow.Tensor:
@@ -243,7 +245,7 @@ class BertPreTrainingHeads(nn.Module):
         return outputs
 
 
-def name_other_heads(model: nn.Module, cfg: Any, *own_keys: str) -> None:
+def name_other_heads(model: nn.Module, cfg: DictConfig, *own_keys: str) -> None:
     """Say which heads `cfg` asks for in vain."""
     heads = "add_binary_head", "num_labels"  # published configs give a classifier's dropout with any head
     name_unread(type(model), [key for key in heads if cfg.get(key) and key not in own_keys])
@@ -268,7 +270,7 @@ class BertForPreTraining(nn.Module):
         "prediction_scores" [batch, length, vocab_size] and "seq_relationship_score" [batch, 2].
     """
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: DictConfig) -> None:
         super().__init__()
         self.bert = BertModel(cfg)
         name_other_heads(self, cfg, "add_binary_head")
@@ -306,7 +308,7 @@ class EncoderClassifier(nn.Module):
 
     problem_type: str | None = None
 
-    def __init__(self, name: str, encoder: BertModel, cfg: Any) -> None:
+    def __init__(self, name: str, encoder: BertModel, cfg: DictConfig) -> None:
         super().__init__()
         _require_pooler(encoder, "A classifier")
         name_other_heads(self, cfg, "num_labels")
@@ -338,7 +340,7 @@ class BertForClassification(EncoderClassifier):
     and it ignores other fields, which it names in a warning.
     """
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: DictConfig) -> None:
         super().__init__("bert", BertModel(cfg), cfg)
 
     def forward(

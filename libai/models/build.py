@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import instantiate, try_get_key
 from libai.errors import ConfigError
 from libai.layers.adopt import adopt
@@ -9,7 +11,7 @@ from libai.layers.initializers import layout_independent_init
 from libai.runtime import nn
 
 
-def build_model(cfg: Any) -> nn.Module:
+def build_model(cfg: DictConfig | dict[str, Any]) -> nn.Module:
     """Instantiate a config's `model`, and place its plain `oneflow.nn` layers and local parameters."""
     with layout_independent_init():
         model = instantiate(cfg)
@@ -21,7 +23,7 @@ def build_model(cfg: Any) -> nn.Module:
 
 
 def build_graph(
-    cfg: Any, model: nn.Module, optimizer: Any = None, lr_scheduler: Any = None, is_train: bool = False
+    cfg: DictConfig, model: nn.Module, optimizer: Any = None, lr_scheduler: Any = None, is_train: bool = False
 ) -> Any:
     """The training or evaluation graph that `cfg.graph` describes."""
     settings: dict[str, Any] = dict(
@@ -41,6 +43,7 @@ def build_graph(
         )
     graph = instantiate(cfg.graph.train_graph if is_train else cfg.graph.eval_graph, **settings)
     graph.max_shapes = try_get_key(cfg, "graph.max_shapes", default=graph.max_shapes)
+    graph.by_sample = try_get_key(cfg, "train.random_by_sample", default=True)
     graph.required = try_get_key(cfg, "graph.required", default=False)
     if (level := try_get_key(cfg, "graph.debug", default=-1)) >= 0:
         graph.debug(level)

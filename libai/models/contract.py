@@ -104,13 +104,7 @@ def total_loss(outputs: Mapping[str, Any]) -> flow.Tensor:
             raise ModelError(
                 f"In training every output is logged and must be a scalar tensor, but {key!r} is {found}."
             )
-    total = losses[0]
-    if len(losses) > 1:
-        if key := next((key for key, x in outputs.items() if "loss" in key and x.is_local), ""):
-            raise ModelError(
-                f"The loss {key!r} is a local tensor. Compute it from the model's tensors, or leave it out."
-            )
-        total = _sum_on_last_stage(losses)
+    total = _sum_on_last_stage(losses) if len(losses) > 1 else losses[0]
     if not total.requires_grad:
         raise ModelError(
             "The loss does not depend on any trainable parameter. Is it detached, or the model frozen?"

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import configurable
 from libai.layers import (
     AttnMaskType,
@@ -145,7 +147,7 @@ class GPTModel(nn.Module):
         self.lm_head = LMLogits(vocab_size, bias=False)
 
     @classmethod
-    def from_config(cls, cfg: Any) -> dict[str, Any]:
+    def from_config(cls, cfg: DictConfig) -> dict[str, Any]:
         return keywords_from(cfg, GPTModel)
 
     def word_embeddings_weight(self) -> flow.Tensor:
@@ -183,7 +185,7 @@ class GPTForPreTraining(nn.Module):
         Returns {"lm_loss": a scalar} with labels, and else {"prediction_scores": [batch, length, vocab_size]}.
     """
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: DictConfig) -> None:
         super().__init__()
         self.GPT_model = GPTModel(cfg)
         self.loss_func = GPTLoss()

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import configurable
 from libai.layers import (
     Block,
@@ -89,14 +91,14 @@ class LlamaModel(Decoder):
         self.settings = settings
 
     @classmethod
-    def from_config(cls, cfg: Any) -> dict[str, Any]:
+    def from_config(cls, cfg: DictConfig) -> dict[str, Any]:
         return keywords_from(cfg, LlamaModel)
 
 
 class LlamaForCausalLM(CausalLM):
     """A `LlamaModel` built from `cfg`, and its head. `CausalLM` has the inputs and outputs."""
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: DictConfig) -> None:
         model = LlamaModel(cfg)
         super().__init__(
             model,

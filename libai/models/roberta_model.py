@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import configurable
 from libai.layers import AttnMaskType, LMLogits
 from libai.models.bert_model import (
@@ -30,7 +32,7 @@ class RobertaModel(BertModel):
         self.pad_token_id = self.settings["pad_token_id"] = pad_token_id
 
     @classmethod
-    def from_config(cls, cfg: Any) -> dict[str, Any]:
+    def from_config(cls, cfg: DictConfig) -> dict[str, Any]:
         keywords = keywords_from(cfg, BertModel, (*HEAD_KEYS, "pad_token_id"))
         return {**keywords, "pad_token_id": cfg.get("pad_token_id", 1)}
 
@@ -49,7 +51,7 @@ class RobertaLMHead(BertLMPredictionHead):
 
 
 class _RobertaLM(nn.Module):
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: DictConfig) -> None:
         super().__init__()
         self.roberta = RobertaModel(cfg, add_pooling_layer=False)
         name_other_heads(self, cfg)
@@ -94,7 +96,7 @@ class RobertaForCausalLM(_RobertaLM):
         Returns {"lm_loss": a scalar} with labels, and else {"prediction_scores": [batch, length, vocab_size]}.
     """
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: DictConfig) -> None:
         super().__init__(cfg)
         for layer in self.roberta.encoders:
             layer.attn_mask_type = layer.self_attention.attn_mask_type = AttnMaskType.causal
@@ -114,5 +116,5 @@ class RobertaForCausalLM(_RobertaLM):
 class RobertaForClassification(EncoderClassifier):
     """A `RobertaModel` built from `cfg`, with a classifier. `EncoderClassifier` has the keys and shapes."""
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: DictConfig) -> None:
         super().__init__("roberta", RobertaModel(cfg), cfg)

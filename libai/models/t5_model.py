@@ -3,6 +3,8 @@
 import functools
 from typing import Any, NamedTuple
 
+from omegaconf import DictConfig
+
 from libai import parallel
 from libai.config import configurable
 from libai.errors import ConfigError, DataError
@@ -208,7 +210,7 @@ class T5Model(nn.Module):
         self.lm_head = vocabulary_head(vocab_size, hidden_size, bias, tie_word_embeddings, init)
 
     @classmethod
-    def from_config(cls, cfg: Any) -> dict[str, Any]:
+    def from_config(cls, cfg: DictConfig) -> dict[str, Any]:
         return keywords_from(cfg, T5Model)
 
     def head_weight(self) -> flow.Tensor:
@@ -281,7 +283,7 @@ class T5ForPreTraining(nn.Module):
         Returns {"lm_loss": a scalar} with labels, and else {"prediction_scores": the logits}.
     """
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: DictConfig) -> None:
         super().__init__()
         self.t5_model = T5Model(cfg)
         self.max_positions = self.t5_model.embedding.max_positions

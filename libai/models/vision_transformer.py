@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import configurable, instantiate
 from libai.errors import ConfigError
 from libai.layers import Dropout, LayerNorm, Linear, PatchEmbedding, TransformerLayer
@@ -92,7 +94,7 @@ class VisionTransformer(nn.Module):
         self.loss_func, self.problem_type = loss_func, check_problem_type(problem_type, num_classes)
 
     @classmethod
-    def from_config(cls, cfg: Any) -> dict[str, Any]:
+    def from_config(cls, cfg: DictConfig) -> dict[str, Any]:
         keywords = keywords_from(cfg, VisionTransformer)
         return {**keywords, "loss_func": instantiate(keywords.get("loss_func"))}
 

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import instantiate
 from libai.errors import ConfigError, ModelError
 from libai.optim.contents import parts_of
@@ -15,7 +17,7 @@ logger = logging.getLogger(__name__)
 Group = dict[str, Any]
 
 
-def build_optimizer(cfg: Any, model: nn.Module) -> Any:
+def build_optimizer(cfg: DictConfig, model: nn.Module) -> Any:
     """Call the lazy `cfg.params` with `model`, and `cfg` with the result. The config is left as it was."""
     if cfg.get("params") is None:
         params = get_default_optimizer_params(model)

@@ -13,7 +13,7 @@ from libai.optim.history import history_of
 from libai.optim.needs import Needs, needs_of
 from libai.optim.state import laid_out_for_step, step_sbp, update_sbp
 from libai.parallel import shards
-from libai.parallel.mixed_operands import operands_brought_together
+from libai.parallel.mixed_operands import comparing_local_tensors_afterwards
 from libai.runtime import flow, private
 from libai.runtime.optimizers import clips
 
@@ -68,7 +68,7 @@ def apply_gradients(optimizer: Any) -> float:
                 parameter.grad = gradient.clone()
         norm, scales = _clipping(optimizer)
         if math.isfinite(norm):
-            mixing = contextlib.nullcontext() if needs.stock else operands_brought_together()
+            mixing = contextlib.nullcontext() if needs.stock else comparing_local_tensors_afterwards()
             with _clipped(optimizer, needs, scales), laid_out_for_step(optimizer, needs), mixing:
                 optimizer.step()
             history_of(optimizer).updates += 1

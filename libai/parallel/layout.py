@@ -56,7 +56,9 @@ def get_mesh() -> Mesh:
     return _mesh
 
 
-def setup_dist_util(cfg: Any, *, zero_stage: int = 0, stage_owners: Sequence[int] | None = None) -> None:
+def setup_dist_util(
+    cfg: DictConfig | dict[str, Any], *, zero_stage: int = 0, stage_owners: Sequence[int] | None = None
+) -> None:
     """Lay this process out as `cfg` (the keys of `train.dist`) says, and write the derived sizes into `cfg`."""
     settings = LayoutSettings.read(cfg, zero_stage)
     set_mesh(build_mesh(settings, get_world_size(), get_num_nodes(), has_cuda(), stage_owners))

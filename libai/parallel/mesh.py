@@ -201,7 +201,7 @@ def count_layers(settings: Mapping[str, Any]) -> int | None:
     if isinstance(layers, Sequence) and not isinstance(layers, str):
         return sum(layers)  # the blocks at each resolution of a vision model
     listed = settings.get("layers")
-    return len(listed) if layers is None and isinstance(listed, Sequence) else layers
+    return len(listed) if isinstance(listed, Sequence) else None
 
 
 def even_stages(layers: int, stages: int, lighten_last: bool) -> tuple[int, ...]:

@@ -6,6 +6,7 @@
 from typing import Any
 
 from libai.parallel import layout
+from libai.parallel.mixed_operands import as_global
 from libai.parallel.shards import split_axis
 from libai.runtime import flow
 
@@ -26,8 +27,10 @@ def gather_weight(weight: flow.Tensor, tensor_sbp: Any = WHOLE) -> flow.Tensor:
 
 
 def to_stage(x: flow.Tensor, layer_idx: int) -> flow.Tensor:
-    """Move `x` to a layer's pipeline stage. The pipeline runner pauses a micro-batch at these calls."""
+    """Move `x`, which may be local, to a layer's stage. The pipeline runner pauses a micro-batch at these calls."""
     placement = layout.get_layer_placement(layer_idx)
+    if x.is_local:
+        return as_global(x, placement)
     if layout.get_mesh().num_stages == 1 and x.placement == placement:
         return x
     return x.to_global(placement=placement)

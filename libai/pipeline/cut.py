@@ -8,7 +8,8 @@ from typing import Any
 from greenlet import getcurrent, greenlet
 
 from libai import parallel
-from libai.runtime import flow, nn, private
+from libai.parallel.mixed_operands import reached_stage
+from libai.runtime import flow, nn, patches, private
 
 _to_global = flow.Tensor.to_global
 
@@ -59,6 +60,7 @@ class Passage(greenlet):
         self._roots: dict[int, list[tuple[flow.Tensor, flow.Tensor]]] = defaultdict(list)
 
     def run(self) -> None:
+        reached_stage.set(0)
         loss = self._forward()
         self._roots[self.stage].append((loss, flow.ones_like(loss)))
         self._copies.clear()
@@ -79,6 +81,7 @@ class Passage(greenlet):
             return x
         if advances:
             self.stage = target
+            reached_stage.set(target)
             self.parent.switch()  # the earlier stage's forward action ends here
         key = id(x), target if trains else placement
         if key not in self._copies:
@@ -137,12 +140,5 @@ def _cutting_to_global(x: flow.Tensor, placement: Any = None, sbp: Any = None, *
 @contextlib.contextmanager
 def cutting() -> Iterator[None]:
     """Inside, `to_global` pauses the `Passage` that calls it."""
-    function = flow.to_global
-    flow.Tensor.to_global = _cutting_to_global
-    flow.to_global = lambda x, *args, **kwargs: (
-        _cutting_to_global if isinstance(x, flow.Tensor) else function
-    )(x, *args, **kwargs)
-    try:
+    with patches.intercepting_to_global(_cutting_to_global):
         yield
-    finally:
-        flow.Tensor.to_global, flow.to_global = _to_global, function

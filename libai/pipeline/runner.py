@@ -1,5 +1,6 @@
 """The eager forward and backward passes of one update, in the order that a schedule gives."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -7,12 +8,16 @@ from typing import Any
 
 from libai import parallel
 from libai.layers import WeightGradStore
+from libai.layers.adopt import users_parts
+from libai.layers.own_draws import drawing_by_sample
 from libai.layers.step import StepContext
-from libai.layers.update import Update, steps_of
+from libai.layers.update import Update, steps_of, warn_of_mean_of_means
 from libai.models.contract import as_outputs, check_fields, raise_faults, total_loss, with_reports
 from libai.optim.update import gradients_left_partial
 from libai.parallel import shards
+from libai.parallel.mixed_operands import comparing_local_tensors_afterwards
 from libai.pipeline.cut import Passage, TiedWeights, cutting
+from libai.pipeline.forward_state import checking_forward_state
 from libai.pipeline.module_state import ModuleState
 from libai.pipeline.order import merged_order
 from libai.pipeline.schedules import Action, build_schedule
@@ -33,6 +38,7 @@ class Runner:
 
     def __init__(self, model: nn.Module, forward_and_backward: Callable[..., Any] | None = None) -> None:
         self._model, self._tied, self._forward_and_backward = model, TiedWeights(), forward_and_backward
+        self._checked = False
         # Set this to a list to collect (pipeline rank, action, start, end). It makes each action finish first.
         self.spans: list[tuple[int, Action, float, float]] | None = None
 
@@ -43,7 +49,7 @@ class Runner:
         outputs: dict[str, list[flow.Tensor]] = {}
 
         def forward(step: StepContext) -> flow.Tensor:
-            with step.activate():
+            with drawing_by_sample(step):
                 returned = (self._forward_and_backward or self._model)(**step.fields)
                 returned = as_outputs(with_reports(returned, step), step)
             loss = total_loss(returned)
@@ -54,7 +60,11 @@ class Runner:
             step.token_counts.clear()
             return loss if len(steps) == 1 else loss / len(steps)
 
-        with gradients_left_partial():
+        with (
+            gradients_left_partial(),
+            comparing_local_tensors_afterwards(),
+            self._first_update_checked(steps),
+        ):
             if self._forward_and_backward is not None:
                 for step in steps:
                     forward(step)
@@ -66,7 +76,13 @@ class Runner:
             else:
                 self._pipeline([Passage(functools.partial(forward, step), self._tied) for step in steps])
         raise_faults([fault for step in steps for fault in step.faults], update.batches)
+        if steps[0].training and not steps[0].counted_tokens:
+            warn_of_mean_of_means(update.batches, steps[0].training.scored)
         return outputs
+
+    def _first_update_checked(self, steps: list[StepContext]) -> contextlib.AbstractContextManager:
+        check, self._checked = not self._checked and len(steps) > 1 and users_parts(self._model), True
+        return checking_forward_state(self._model) if check else contextlib.nullcontext()
 
     def _pipeline(self, passages: list[Passage]) -> None:
         mesh = parallel.get_mesh()

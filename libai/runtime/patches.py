@@ -9,7 +9,7 @@ from typing import Any
 
 import oneflow as flow
 
-from libai.runtime import cuda_ops, missing_ops, norms, optimizers
+from libai.runtime import cuda_ops, draws, missing_ops, norms, operands, optimizers, selections
 
 # Functions that run before every optimizer's `step`, and may refuse it by raising.
 step_guards: set[Callable[[], None]] = set()
@@ -26,11 +26,15 @@ def install() -> None:
     cuda_ops.install()
     norms.install()
     missing_ops.install()
+    selections.install()
     optimizers.install()
     _guard_optimizer_steps()
     _count_data_assignments()
     _record_parameter_hooks()
     _leave_adding_a_tuple_to_the_tuple()
+    # These two go last, so that the patches above see operands that are already in one place.
+    draws.install()
+    operands.install()
 
 
 @contextlib.contextmanager
@@ -126,3 +130,36 @@ def parameter_hooks_held_back() -> Iterator[None]:
         yield
     finally:
         _hooks_held_back.reset(token)
+
+
+@contextlib.contextmanager
+def noting_module_attributes(note: Callable[[Any, str], None]) -> Iterator[None]:
+    """Inside, `note` is told each module and name that is read or assigned to. This is slow."""
+    module_type, assign = flow.nn.Module, flow.nn.Module.__setattr__
+
+    def read(module: Any, name: str) -> Any:
+        note(module, name)
+        return object.__getattribute__(module, name)
+
+    def write(module: Any, name: str, value: Any) -> None:
+        note(module, name)
+        assign(module, name, value)
+
+    module_type.__getattribute__ = read
+    try:
+        with replaced(module_type, "__setattr__", write):
+            yield
+    finally:
+        del module_type.__getattribute__
+
+
+@contextlib.contextmanager
+def intercepting_to_global(method: Callable[..., flow.Tensor]) -> Iterator[None]:
+    """Inside, `method` stands for a tensor's `to_global`. That is how a pipeline learns where its stages begin."""
+    plain = flow.to_global  # it also takes dicts and lists
+
+    def function(x: Any, *args: Any, **kwargs: Any) -> Any:
+        return (method if isinstance(x, flow.Tensor) else plain)(x, *args, **kwargs)
+
+    with replaced(flow.Tensor, "to_global", method), replaced(flow, "to_global", function):
+        yield

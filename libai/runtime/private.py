@@ -33,6 +33,11 @@ def scheduled_rates(scheduler: Any) -> list[float]:
     return getattr(scheduler, "_last_lr", [])
 
 
+def is_tracing() -> bool:
+    """Whether ops are being recorded for a graph, and not run."""
+    return flow._oneflow_internal.lazy_mode.is_enabled()
+
+
 def cuda_memory_used() -> int:
     """Bytes in use on this rank's GPU. OneFlow keeps no peak of its own."""
     return int(flow._oneflow_internal.GetCUDAMemoryUsed() * 2**20)

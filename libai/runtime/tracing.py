@@ -237,7 +237,7 @@ def _refusing_writes(state: set[flow.Tensor]) -> Iterator[None]:
 
     def writing(method: Callable[..., Any]) -> Callable[..., Any]:
         def write(x: flow.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if lasts(x) and flow._oneflow_internal.lazy_mode.is_enabled():
+            if lasts(x) and private.is_tracing():
                 raise Untraceable("it changes a parameter, a buffer or another lasting tensor in place")
             return method(x, *args, **kwargs)
 

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import instantiate
 
 
-def build_lr_scheduler(cfg: Any, optimizer: Any) -> Any:
+def build_lr_scheduler(cfg: DictConfig, optimizer: Any) -> Any:
     """Call the lazy `cfg` with `optimizer`. The config is left as it was."""
     return instantiate(cfg, optimizer=optimizer)

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import instantiate, try_get_key
 from libai.errors import ConfigError
 from libai.tokenizer.tokenization_base import PreTrainedTokenizer
@@ -13,7 +15,7 @@ from libai.tokenizer.tokenization_base import PreTrainedTokenizer
 logger = logging.getLogger(__name__)
 
 
-def build_tokenizer(cfg: Any) -> PreTrainedTokenizer:
+def build_tokenizer(cfg: DictConfig | dict[str, Any]) -> PreTrainedTokenizer:
     """With `append_eod`, a tokenizer that has no end-of-document token uses its eos, else its pad token."""
     if cfg.get("tokenizer") is None:
         raise ConfigError(

@@ -64,6 +64,7 @@ class EventStorage:
         self.iter = start_iter
         self.samples = 0
         self.tokens = 0
+        self.outputs: dict[str, None] = {}  # the names of the model's outputs, in order
         self._histories: dict[str, HistoryBuffer] = {}
         self._latest: dict[str, tuple[float, int]] = {}
         self._smoothed: dict[str, bool] = {}

@@ -91,8 +91,11 @@ class CommonMetricPrinter(EventWriter):
             eta = histories["time"].median(1000) * max(self._max_iter - iteration - 1, 0)
             storage.put_scalar("eta_seconds", eta, smoothing_hint=False)
             fields.append(f"eta: {format_duration(eta)}")
+        figures = [name for name in storage.outputs if "loss" not in name and name in histories]
         fields += [f"iteration: {iteration}/{self._max_iter}", f"consumed_samples: {storage.samples}"]
-        fields += [f"{name}: {histories[name].median(window):.4g}" for name in _loss_names(storage)]
+        fields += [
+            f"{name}: {histories[name].median(window):.4g}" for name in (*_loss_names(storage), *figures)
+        ]
         times = {name: histories[name].avg(window) for name in ("time", "data_time") if name in histories}
         fields += [f"{name}: {seconds:.4f} s/iter" for name, seconds in times.items()]
         if times.get("time", 0) > 0:

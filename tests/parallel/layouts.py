@@ -65,11 +65,11 @@ def _run_of(case, root):
     config = GPT.with_stem(next(named, "gpt_sgd" if "sgd" in words else "gpt"))
     options = [f"train.train_iter={_updates_of(case)}", "train.evaluation.enabled=True"]
     for word in words:
-        options += EXPERIMENT[word] if word in EXPERIMENT else [_option(word)]
+        options += EXPERIMENT[word] if word in EXPERIMENT else [option_for(word)]
     return str(folder_of(case, root)), str(config), options
 
 
-def _option(word):
+def option_for(word):
     matches = ((re.fullmatch(pattern, word), option) for pattern, option in LAYOUT.items())
     return next(option.format(*match.groups()) for match, option in matches if match)
 

@@ -4,6 +4,8 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from omegaconf import DictConfig
+
 from libai import models
 from libai.bench.train import data, values
 from libai.bench.train.job import BYTES, DATASETS, MOCK, MODELS, SIZES, TRAIN_ARGS, is_token_prefix
@@ -48,14 +50,14 @@ def base_config(job: dict[str, Any]) -> Any:
     return cfg
 
 
-def size_keys(cfg: Any) -> dict[str, str]:
+def size_keys(cfg: DictConfig) -> dict[str, str]:
     """The config's key for each of the sizes that its model has."""
     prefix, node = ("model.cfg", cfg.model.cfg) if "cfg" in cfg.model else ("model", cfg.model)
     names = {size: [n for n in (size, *_SPELLINGS.get(size, ())) if n in node] for size in SIZES}
     return {size: f"{prefix}.{found[0]}" for size, found in names.items() if found}
 
 
-def model_settings(cfg: Any, job: dict[str, Any]) -> dict[str, Any]:
+def model_settings(cfg: DictConfig, job: dict[str, Any]) -> dict[str, Any]:
     """Values by config key. The job's own sizes win over those of its `model_config`."""
     sizes, published = _read_model_config(job)
     sizes |= {key: job[key] for key in SIZES if key in job}
@@ -102,7 +104,7 @@ def _read_model_config(job: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     return {}, ARCHITECTURES[model_type].read_config(content, path)
 
 
-def task_of(cfg: Any) -> str:
+def task_of(cfg: DictConfig) -> str:
     model = resolve_target(cfg.model["_target_"])
     if isinstance(model, type) and issubclass(model, models.T5ForPreTraining):
         return data.SPANS

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai import parallel
 from libai.bench.train import models
 from libai.bench.train.data import SPANS
@@ -28,7 +30,7 @@ _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16"}
 class JobTrainer(DefaultTrainer):
     """The default trainer under a deadline. It saves no checkpoint unless the job has a `save_interval`."""
 
-    def __init__(self, cfg: Any, job: dict[str, Any], deadline: Deadline) -> None:
+    def __init__(self, cfg: DictConfig, job: dict[str, Any], deadline: Deadline) -> None:
         self._job, self._deadline = job, deadline
         super().__init__(cfg)
         vocabulary = try_get_key(cfg, models.size_keys(cfg).get("vocab_size", "none"))
@@ -78,7 +80,9 @@ class JobTrainer(DefaultTrainer):
             )
 
     @classmethod
-    def test(cls, cfg: Any, test_loaders: Sequence[Any], model: Any, evaluator: Any = None) -> dict[str, Any]:
+    def test(
+        cls, cfg: DictConfig, test_loaders: Sequence[Any], model: Any, evaluator: Any = None
+    ) -> dict[str, Any]:
         """Results by the loader's name, also if there is only one. The test data is scored only at the end."""
         last = get_event_storage().iter + 1 == cfg.train.train_iter
         due = [loader for loader in test_loaders if last or loader.name != "test"]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from libai.bench.train import models
 from libai.bench.train.data import build_dataset
@@ -80,7 +80,7 @@ def _batches(job: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _run(cfg: Any, job: dict[str, Any]) -> dict[str, Any]:
+def _run(cfg: DictConfig, job: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "train.log_period": 1,  # a row of metrics.json is then one iteration's own
         "train.train_epoch": 0,
@@ -125,7 +125,7 @@ def _schedule(job: dict[str, Any], rate: float) -> Any:
     return LazyCall(WarmupExponentialLR)(warmup_factor=0.001, gamma=1.0)
 
 
-def _set_data(cfg: Any, job: dict[str, Any]) -> None:
+def _set_data(cfg: DictConfig, job: dict[str, Any]) -> None:
     keys, task = models.size_keys(cfg), models.task_of(cfg)
     positions = try_get_key(cfg, keys.get("max_position_embeddings", "none"))
     if positions and positions < job["seq_len"]:

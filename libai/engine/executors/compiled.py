@@ -13,8 +13,9 @@ from libai.engine.executors.python_state import PythonState
 from libai.errors import Untraceable
 from libai.layers import Linear
 from libai.layers.adopt import runs_as
+from libai.layers.own_draws import drawing_by_sample
 from libai.layers.step import StepContext, Training, count_rows
-from libai.layers.update import Scored, numbers_on
+from libai.layers.update import Scored, Update, numbers_on
 from libai.models.contract import Outputs, as_outputs, with_reports
 from libai.runtime import flow, nn, private
 from libai.runtime.tracing import making_global_tensors, outside_the_trace, traced_ops
@@ -44,6 +45,7 @@ class CompiledGraph:
             graph.gradients = gradients
         self._filled: list[tuple[flow.Tensor, flow.Tensor]] = []  # each parameter, and its gradient's buffer
         self._names: tuple[list[str], ...] = ()  # of the outputs, their weights and the faults
+        self.counted_tokens = False
 
     def change(self) -> str:
         """What has changed since the trace, so that this graph is no longer right; or nothing."""
@@ -53,19 +55,21 @@ class CompiledGraph:
         return change
 
     def run(
-        self, fields: Mapping[str, flow.Tensor], seed: int, first_row: int, scored: Scored
+        self, fields: Mapping[str, flow.Tensor], update: Update, scored: Scored
     ) -> tuple[Outputs, list[tuple[str, flow.Tensor]]]:
         """The outputs for `fields`, which hold all micro-batches, and the faults that the layers have counted."""
         graph, steps = self._graph, self._graph.grad_acc_steps
         stages = range(parallel.get_pipeline_parallel_size() if graph.is_train else 0)
-        starts = [first_row + step * count_rows(fields) // steps for step in range(steps)]
+        starts = [update.first_row + step * count_rows(fields) // steps for step in range(steps)]
         positions = [numbers_on(parallel.get_stage_placement(stage), starts, flow.int64) for stage in stages]
         counts = [
             numbers_on(parallel.get_layer_placement(-1), [n] * steps, flow.float32) for n in scored.values()
         ]
         if not graph.is_compiled:
             # Lists go in and out, because OneFlow makes op names of a dict's keys.
-            vars(graph)["build"] = functools.partial(self._trace, list(fields), list(scored), seed)
+            graph.__dict__["build"] = functools.partial(
+                self._trace, list(fields), list(scored), update.seed, update.by_sample
+            )
         if self._gradients is not None:
             self._gradients.clear()
         with self._variables.up_to_date():
@@ -77,7 +81,14 @@ class CompiledGraph:
         return outputs, list(zip(messages, faults, strict=True))
 
     def _trace(
-        self, names: list, kinds: list, seed: int, tensors: list, positions: list, counts: list
+        self,
+        names: list,
+        kinds: list,
+        seed: int,
+        by_sample: bool,
+        tensors: list,
+        positions: list,
+        counts: list,
     ) -> tuple:
         graph = self._graph
         marks = (
@@ -87,20 +98,21 @@ class CompiledGraph:
         if graph.is_train:
             first_row, scored = {x.placement: x for x in positions}, dict(zip(kinds, counts, strict=True))
             step.training = Training(
-                seed, first_row.__getitem__, graph.grad_acc_steps, scored, None, graph.original_of
+                seed, first_row.__getitem__, graph.grad_acc_steps, scored, by_sample, None, graph.original_of
             )
         with _failing_on_all_ranks(), self._without_gradients():
             with (
                 self._state.watching(),
-                step.activate(),
+                drawing_by_sample(step),
                 _local_tensors_made_global(graph.makes_tensors_global),
                 graph.tracing_real_modules(lambda returned: with_reports(returned, step)),
             ):
                 outputs = as_outputs(type(graph).build(graph, **step.fields), step)
-            _check_trace(self._model, outputs)
+            _check_trace(self._model, outputs, allow_draws=not by_sample)
             if self._gradients is not None:
                 scale = 1.0 if graph.has_stock_build else 1 / graph.grad_acc_steps
                 self._filled = self._gradients.store_traced(graph.gradients, self._variables.by_tensor, scale)
+        self.counted_tokens = step.counted_tokens
         self._names = list(outputs), list(outputs.weights), [message for message, _ in step.faults]
         return list(outputs.values()), list(outputs.weights.values()), [n for _, n in step.faults], marks
 
@@ -148,7 +160,7 @@ def _failing_on_all_ranks() -> Iterator[None]:
         raise Untraceable(next(filter(None, reasons)))
 
 
-def _check_trace(model: nn.Module, outputs: Outputs) -> None:
+def _check_trace(model: nn.Module, outputs: Outputs, allow_draws: bool) -> None:
     for key, value in outputs.items():
         if value is not None and not (isinstance(value, flow.Tensor) and value.is_lazy):
             raise Untraceable(
@@ -160,7 +172,11 @@ def _check_trace(model: nn.Module, outputs: Outputs) -> None:
     for op in traced_ops():
         kind, module = op.user_conf.op_type_name, op.name.partition("-")[0]
         attributes = op.user_conf.attr
-        if _RANDOM_OP.fullmatch(kind) and not (kind == "dropout" and attributes["rate"].at_float == 0):
+        if (
+            _RANDOM_OP.fullmatch(kind)
+            and not allow_draws
+            and not (kind == "dropout" and attributes["rate"].at_float == 0)
+        ):
             raise Untraceable(
                 f"{module} draws random numbers ({kind}), which a graph cannot repeat on a resume"
             )

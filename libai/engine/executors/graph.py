@@ -11,7 +11,7 @@ from libai.engine.executors.graph_memory import Gradients
 from libai.errors import ModelError, Untraceable
 from libai.kernels.precision import mixed_precision
 from libai.layers.step import step_context
-from libai.layers.update import Scored, Update, scored_per_micro_batch
+from libai.layers.update import Scored, Update, scored_per_micro_batch, warn_of_mean_of_means
 from libai.models.contract import (
     Outputs,
     check_fields,
@@ -52,7 +52,7 @@ class GraphExecutor:
             try:
                 fields = {name: join_rows(name, update.batches) for name in update.batches[0]}
                 with mixed_precision(face.fp16 and parallel.get_mesh().device_type == "cpu", "cpu"):
-                    return self._run(fields, update.seed, update.first_row, scored)
+                    return self._run(fields, update, scored)
             except Untraceable as reason:
                 self._give_up(reason)
         if self._eager is None:
@@ -68,13 +68,16 @@ class GraphExecutor:
         with evaluation_mode(self._model):
             if not self.eager_because:
                 try:
-                    return self._run(fields, 0, 0, {})
+                    return self._run(fields, Update([fields]), {})
                 except Untraceable as reason:
                     self._give_up(reason)
             return run_model(self._model, fields, None if self._face.has_stock_build else self._build_eagerly)
 
-    def _run(self, fields: Mapping[str, Any], seed: int, first_row: int, scored: Scored) -> Outputs:
-        outputs, faults = self._graph_for(fields, seed).run(fields, seed, first_row, scored)
+    def _run(self, fields: Mapping[str, Any], update: Update, scored: Scored) -> Outputs:
+        compiled = self._graph_for(fields, update.seed)
+        outputs, faults = compiled.run(fields, update, scored)
+        if not compiled.counted_tokens:
+            warn_of_mean_of_means(update.batches, scored)
         raise_faults(faults, [fields])
         return outputs
 

@@ -37,6 +37,7 @@ class GraphBase(TracingGraph):
 
     max_shapes = 8
     required = False
+    by_sample = True  # train.random_by_sample
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "GraphBase":
         graph = super().__new__(cls)
@@ -72,7 +73,7 @@ class GraphBase(TracingGraph):
         if is_train and optimizer is None:
             raise ConfigError("A training graph needs an optimizer.")
         self.model, self.is_train = model, is_train
-        vars(self)["optimizer"] = optimizer  # nn.Graph refuses an optimizer as an attribute
+        self.__dict__["optimizer"] = optimizer  # nn.Graph refuses an optimizer as an attribute
         self.fp16, self.activation_checkpoint = fp16, activation_checkpoint
         self.grad_acc_steps = grad_acc_steps if is_train else 1
         self.makes_tensors_global = bool(global_mode is not None and global_mode.get("enabled"))
@@ -120,7 +121,7 @@ class GraphBase(TracingGraph):
             return self.executor.evaluate(fields)
         parts = zip(*(split_rows(x, self.grad_acc_steps) for x in fields.values()), strict=True)
         batches = [dict(zip(fields, part, strict=True)) for part in parts]
-        outputs = self.update(Update(batches, self.seed, self.first_sample, self.iteration))
+        outputs = self.update(Update(batches, self.seed, self.first_sample, self.iteration, self.by_sample))
         return (
             outputs
             if isinstance(outputs, Outputs)

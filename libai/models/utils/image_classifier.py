@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from omegaconf import DictConfig
+
 from libai.config import instantiate
 from libai.errors import ConfigError
 from libai.layers import PatchEmbedding
@@ -46,7 +48,7 @@ class ImageClassifier(nn.Module):
     loss_func: Callable[..., flow.Tensor] | None
 
     @classmethod
-    def from_config(cls, cfg: Any) -> dict[str, Any]:
+    def from_config(cls, cfg: DictConfig) -> dict[str, Any]:
         model_class = next(each for each in cls.__mro__ if each.__module__.startswith("libai.models."))
         keywords = keywords_from(cfg, model_class)
         return {**keywords, "loss_func": instantiate(keywords.get("loss_func"))}

@@ -8,7 +8,9 @@ from typing import Any
 from libai.utils.logger import log_first_n
 
 
-def keywords_from(cfg: Any, model_class: type, for_heads: Collection[str] = ()) -> dict[str, Any]:
+def keywords_from(
+    cfg: Mapping[str, Any], model_class: type, for_heads: Collection[str] = ()
+) -> dict[str, Any]:
     """The keys of `cfg` that the constructor takes. Projects keep their own keys there too, so others are
     named rather than refused. Those in `for_heads` are read by the classes that wrap this one."""
     known = inspect.signature(model_class).parameters
