@@ -37,13 +37,11 @@ def read_config(source: Any, model_path: Any) -> tuple[Any, str | None]:
             "A pipeline needs a config_file, or a model_path that is a run or a published model."
         )
     elif is_config(source):
-        cfg = LazyConfig.load(source) if model_path is None else run_config(model_path, source)
+        cfg = run_config(model_path, source) if model_path and is_run(model_path) else LazyConfig.load(source)
     else:
         source = os.fspath(source or model_path)
-        cfg, model_path = (
-            run_config(source) if is_run(source) else _published_config(source),
-            model_path or source,
-        )
+        cfg = run_config(source) if is_run(source) else _published_config(source)
+        model_path = model_path or source
     if not isinstance(cfg.get("model"), Mapping):
         raise ConfigError("The pipeline's config has no `model`. Add `model = LazyCall(MyModel)(...)`.")
     return cfg, model_path
