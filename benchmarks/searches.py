@@ -45,7 +45,7 @@ def load_with_mixin(name: str | Path) -> Any:
 
 def by_mixin(model: Any, case: dict[str, Any], **more: Any) -> list[list[int]]:
     from libai.inference.arrays import pad_rows, to_array, to_tensor
-    from libai.inference.generator.generation_utils import has_encoder
+    from libai.inference.generator.arguments import has_encoder
 
     ids, mask = pad_rows(case["rows"], not has_encoder(model), case["options"]["pad_token_id"])
     found = model.generate(to_tensor(ids), attention_mask=to_tensor(mask), **case["options"], **more)

@@ -7,7 +7,8 @@ from libai.config import try_get_key
 from libai.errors import ConfigError
 from libai.inference.arrays import to_array
 from libai.inference.basic import BasePipeline, Keywords
-from libai.inference.generator.generation_utils import Generator, has_encoder
+from libai.inference.generator.arguments import has_encoder
+from libai.inference.generator.generation_utils import Generator
 from libai.inference.options import end_ids
 from libai.inference.published import text_options
 from libai.inference.text import Decoder, encode_prompt, generate

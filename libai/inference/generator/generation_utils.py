@@ -5,18 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from libai import parallel
-from libai.config.names import parameters, takes_any_keyword
 from libai.errors import ConfigError, DataError
 from libai.inference import options as known
-from libai.inference.arrays import Rows, pad_rows, to_array, to_tensor
-from libai.inference.generator import model_calls
+from libai.inference.arrays import Rows, pad_rows, to_tensor
+from libai.inference.generator import arguments, model_calls
 from libai.inference.generator.generation_beam_search import BeamSearchScorer
 from libai.inference.generator.generation_logits_processor import LogitsProcessorList
 from libai.inference.generator.generation_stopping_criteria import MaxLengthCriteria, StoppingCriteriaList
-from libai.inference.options import Options, read_options
-from libai.inference.published import published_token_ids
-from libai.inference.scoring import ModelScorer, has_next_scores, is_encoder_decoder
+from libai.inference.scoring import ModelScorer
 from libai.inference.search import Scorer, Search, texts_of
 from libai.inference.tokens import warn_of_window
 from libai.models.contract import evaluation_mode
@@ -30,7 +26,6 @@ __all__ = [
     "StoppingCriteriaList",
 ]
 
-_DEFAULT_MAX_LENGTH = 20  # transformers'
 Callbacks = Sequence[Callable[..., Any]] | None
 
 
@@ -97,13 +92,15 @@ class Generator:
         An option that is None is read from `self.cfg`. Without `seed`, sampling follows `flow.manual_seed`.
         """
         given = {name: x for name, x in locals().items() if name in (*known.NAMES, *known.NOT_BUILT)}
-        options, encodes = _options(self, given), has_encoder(self)
-        ids = _input_ids(inputs, model_kwargs, encodes, options)
-        _refuse_unknown(self, model_kwargs)
+        options, encodes = arguments.options_of(self, given), arguments.has_encoder(self)
+        ids = arguments.prompt_ids(inputs, model_kwargs, encodes, options)
+        arguments.refuse_unknown(self, model_kwargs)
         mask_name = "encoder_attn_mask" if encodes else "attention_mask"
-        mask = _mask(model_kwargs.get(mask_name), mask_name, ids, options)
+        mask = arguments.prompt_mask(model_kwargs.get(mask_name), mask_name, ids, options)
         if encodes:
-            prompts = _decoder_prompts(model_kwargs.pop("decoder_input_ids", None), len(ids), options)
+            prompts = arguments.decoder_prompts(
+                model_kwargs.pop("decoder_input_ids", None), len(ids), options
+            )
             search = Search(options, prompts.tolist(), sources=ids.tolist())
         else:
             prompts = ids
@@ -112,10 +109,10 @@ class Generator:
 
         with evaluation_mode(self), model_calls.leaving_no_state(self):
             model_calls.forget_past(self)
-            if _scores_by_itself(self):
+            if arguments.scores_by_itself(self):
                 return _run(search, _own_scorer(self, search, ids, mask, prompts), prompts)
-            keywords = {name: _as_global(value) for name, value in model_kwargs.items()}
-            takes = _inputs_of(self)
+            keywords = {name: arguments.as_global(value) for name, value in model_kwargs.items()}
+            takes = arguments.inputs_of(self)
             for name in {mask_name, *["encoder_decoder_attn_mask"] * encodes} & takes:
                 if keywords.get(name) is None:
                     keywords[name] = to_tensor(mask)
@@ -131,8 +128,8 @@ class Generator:
 
     def prepare_inputs_for_generation(self, input_ids: flow.Tensor, **kwargs: Any) -> dict[str, Any]:
         """The keywords of `forward` for one step. By default there is no cache, and it gets all ids so far."""
-        takes = _inputs_of(self) - {"past", "use_cache"}
-        name = "decoder_input_ids" if has_encoder(self) else "input_ids"
+        takes = arguments.inputs_of(self) - {"past", "use_cache"}
+        name = "decoder_input_ids" if arguments.has_encoder(self) else "input_ids"
         return {name: input_ids, **{key: value for key, value in kwargs.items() if key in takes}}
 
     def _update_model_kwargs_for_generation(
@@ -204,119 +201,6 @@ class Generator:
         return _run_mode(**locals())
 
 
-def _setting(model: Any, name: str) -> Any:
-    cfg = getattr(model, "cfg", None)
-    return cfg.get(name) if isinstance(cfg, Mapping) else getattr(cfg, name, None)
-
-
-def _inputs_of(model: Any) -> set[str]:
-    return set(parameters(type(model).forward)) - {"self"}  # the instance's own may be a wrapper
-
-
-def has_encoder(model: Any) -> bool:
-    return bool(_setting(model, "is_encoder_decoder")) or is_encoder_decoder(model)
-
-
-def _scores_by_itself(model: Any) -> bool:
-    prepares = type(model).prepare_inputs_for_generation is not Generator.prepare_inputs_for_generation
-    return not prepares and has_next_scores(model)
-
-
-def _options(model: Any, given: Mapping[str, Any], from_cfg: Sequence[str] | None = None) -> Options:
-    """The call's options win over those of `cfg`, and those over the special ids of a published model."""
-    given = {name: value for name, value in given.items() if value is not None}
-    # A `seed` in cfg is the model's own, and would make every call draw the same text.
-    names = {*known.NAMES, *known.NOT_BUILT} - {"seed"} if from_cfg is None else from_cfg
-    defaults = {name: value for name in names if (value := _setting(model, name)) is not None}
-    defaults = {"do_sample": False, **published_token_ids(model), **defaults}
-    if not {**defaults, **given}["do_sample"]:  # configs list sampling options whether or not they sample
-        defaults = {name: value for name, value in defaults.items() if name not in known.SAMPLING}
-    if defaults.get("pad_token_id") == -1:  # how some configs say that there is none
-        del defaults["pad_token_id"]
-
-    in_cfg = {name: defaults.pop(name) for name in ("max_new_tokens", "max_length") if name in defaults}
-    if not given.keys() & {"max_new_tokens", "max_length"}:
-        criteria = given.get("stopping_criteria")
-        if isinstance(criteria, Sequence) and (by_criteria := StoppingCriteriaList(criteria).max_length):
-            in_cfg = {"max_length": by_criteria}
-        name, limit = next(iter(in_cfg.items()), ("max_length", _DEFAULT_MAX_LENGTH))
-        given[name] = limit
-    chosen = {**defaults, **given}
-    if chosen.get("top_k") == 0:  # transformers' way to say that there is no limit
-        del chosen["top_k"]
-    if chosen["do_sample"] and "seed" not in chosen:
-        chosen["seed"] = parallel.broadcast_py_object(int(flow.randint(0, 2**31 - 1, (1,)).item()))
-    return read_options(chosen)
-
-
-def _id_rows(name: str, ids: Any) -> np.ndarray:
-    try:
-        rows = to_array(ids)
-    except ValueError:
-        raise DataError(
-            f"The rows of {name} differ in length. Pad them, on the left for a decoder."
-        ) from None
-    if rows.ndim != 2 or not rows.size or rows.dtype.kind not in "iu":
-        raise DataError(f"{name} must be token ids [batch, length], not {rows.dtype} of shape {rows.shape}.")
-    return rows.astype(np.int64)
-
-
-def _input_ids(inputs: Any, keywords: dict[str, Any], encodes: bool, options: Options) -> np.ndarray:
-    """The prompts, which `keywords` may hold under forward's or transformers' name."""
-    if encodes and "attention_mask" in keywords:  # transformers' name for the encoder's mask
-        keywords.setdefault("encoder_attn_mask", keywords.pop("attention_mask"))
-    named = [keywords.pop(name, None) for name in ("input_ids", "encoder_input_ids")[: 1 + encodes]]
-    if len(given := [ids for ids in (inputs, *named) if ids is not None]) > 1:
-        raise ConfigError("The prompts were given both as inputs and as input_ids. Give them once.")
-    if given:
-        return _id_rows("inputs", given[0])
-    if isinstance(encoded := keywords.get("encoder_outputs"), flow.Tensor):
-        return np.full(tuple(encoded.shape)[:2], -1)  # only the shape counts, and no token equals these
-    if options.bos_token_id is None:
-        raise ConfigError("generate needs inputs, or else a bos_token_id to start from.")
-    return np.array([[options.bos_token_id]])
-
-
-def _refuse_unknown(model: Any, keywords: Mapping[str, Any]) -> None:
-    prepare, encodes = model.prepare_inputs_for_generation, has_encoder(model)
-    takes = set(parameters(prepare))
-    if _scores_by_itself(model):
-        takes = {"encoder_attn_mask" if encodes else "attention_mask"}
-    elif encodes or takes_any_keyword(prepare):
-        takes |= _inputs_of(model)
-    takes |= {"decoder_input_ids"} if encodes else set()
-    for name, value in keywords.items():
-        if value is not None and name not in takes:
-            raise ConfigError(
-                f"{name} is neither an option of generate nor an input that {type(model).__name__} takes there. "
-                f"Those inputs are: {', '.join(sorted(takes))}."
-            )
-
-
-def _mask(given: Any, name: str, ids: np.ndarray, options: Options) -> np.ndarray:
-    """The caller's mask, or else one that hides the pad id, unless that also marks the end of a text."""
-    if given is None:
-        pad = options.pad_token_id
-        return np.ones(ids.shape, bool) if pad is None or pad in options.eos_token_id else ids != pad
-    mask = to_array(given) != 0
-    if mask.ndim <= 2 and mask.shape != ids.shape:
-        raise DataError(f"{name} has shape {mask.shape}, but the ids have {ids.shape}.")
-    return mask
-
-
-def _decoder_prompts(given: Any, batch: int, options: Options) -> np.ndarray:
-    if given is not None:
-        return _id_rows("decoder_input_ids", given)
-    if options.start_id is None:
-        raise ConfigError("An encoder-decoder needs decoder_start_token_id, as an option or in its cfg.")
-    return np.full((batch, 1), options.start_id)
-
-
-def _as_global(value: Any) -> Any:
-    is_local = isinstance(value, np.ndarray) or (isinstance(value, flow.Tensor) and value.is_local)
-    return to_tensor(to_array(value)) if is_local else value
-
-
 def _encode(model: Any, ids: np.ndarray, keywords: Mapping[str, Any]) -> Any:
     fields = {**model_calls.keywords_for(type(model).forward, keywords), "encoder_input_ids": to_tensor(ids)}
     with ModelScorer(model).checking_ids(fields):
@@ -328,7 +212,7 @@ def _own_scorer(model: Any, search: Search, ids: np.ndarray, mask: np.ndarray, p
         raise DataError("The attention mask must be [batch, length], and leave a token in every row.")
     kept: np.ndarray = mask
     sources: Rows | None = None
-    if has_encoder(model):
+    if arguments.has_encoder(model):
         kept = np.ones(prompts.shape, bool)
         sources = search.for_each_row([row[seen].tolist() for row, seen in zip(ids, mask, strict=True)])
     kept = kept.repeat(search.rows_per_prompt, 0)
@@ -352,7 +236,7 @@ def _run_mode(
     **given: Any,
 ) -> flow.Tensor:
     """The three public modes, which differ only in their options."""
-    ids, given["use_cache"] = _id_rows("input_ids", input_ids), model_kwargs.pop("use_cache", None)
+    ids, given["use_cache"] = arguments.id_rows("input_ids", input_ids), model_kwargs.pop("use_cache", None)
     if beam_scorer is not None:
         if len(ids) != beam_scorer.batch_size * beam_scorer.num_beams:
             raise DataError(
@@ -366,18 +250,22 @@ def _run_mode(
             num_return_sequences=beam_scorer.num_beam_hyps_to_keep,
             num_beam_groups=beam_scorer.num_beam_groups,
         )
-    options = _options(
+    options = arguments.options_of(
         self, given, ("max_length", "max_new_tokens", "pad_token_id", "eos_token_id", "use_cache")
     )
-    _refuse_unknown(self, model_kwargs)
-    prompts, encodes = ids[:: options.num_beams], is_encoder_decoder or has_encoder(self)
+    arguments.refuse_unknown(self, model_kwargs)
+    prompts, encodes = ids[:: options.num_beams], is_encoder_decoder or arguments.has_encoder(self)
     search = Search(options, prompts.tolist())
-    if _scores_by_itself(self):
+    if arguments.scores_by_itself(self):
         if encodes:
             raise ConfigError(f"{type(self).__name__} takes no encoder_outputs. Call its generate instead.")
         mask = model_kwargs.get("attention_mask")
-        mask = np.ones(ids.shape, bool) if mask is None else _mask(mask, "attention_mask", ids, options)
+        mask = (
+            np.ones(ids.shape, bool)
+            if mask is None
+            else arguments.prompt_mask(mask, "attention_mask", ids, options)
+        )
         return _run(search, _own_scorer(self, search, prompts, mask[:: options.num_beams], prompts), prompts)
-    keywords = {name: _as_global(value) for name, value in model_kwargs.items()}
+    keywords = {name: arguments.as_global(value) for name, value in model_kwargs.items()}
     with model_calls.leaving_no_state(self):
         return _run(search, model_calls.PreparedScorer(self, keywords, encodes, options.use_cache), prompts)
