@@ -4,6 +4,7 @@ The shape of `nonzero`'s result depends on the values. In a pipeline, the ranks 
 Python but do not hold those values, and OneFlow aborts. Here every rank reads the mask, and so knows the shape.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ Op = Callable[..., Any]
 
 
 def install() -> None:
+    for owner, name in (flow, "matmul"), (flow._C, "matmul"), (Tensor, "matmul"), (Tensor, "__matmul__"):
+        setattr(owner, name, _safe_on_few_rows(getattr(owner, name)))
     for owner in flow, Tensor:
         owner.index_add = _with_a_gradient(owner.index_add)
         owner.index_add_ = _in_place_with_a_gradient(owner.index_add_)
@@ -77,6 +80,33 @@ def _by_mask(op: Op) -> Op:
         return op(x, key, *value)
 
     return index
+
+
+def _safe_on_few_rows(op: Op) -> Op:
+    """A product over an empty axis leaves its result uninitialised. The weight gradient of an expert that got no
+    rows is such a product, and so is its share on a rank that got none. So too few rows are padded with zeros."""
+    world_size = flow.env.get_world_size()
+
+    @functools.wraps(op)
+    def matmul(input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if input.ndim < 2 or input.is_lazy or (rows := input.shape[0]) >= world_size and input.numel():
+            return op(input, other, *args, **kwargs)
+        if args or kwargs.get("transpose_a"):
+            return op(input, other, *args, **kwargs)
+        if not input.shape[-1]:
+            return flow.zeros_like(op(input.detach(), other.detach(), **kwargs)) + 0 * (
+                input.sum() + other.sum()
+            )
+        least = input.placement.ranks.size if input.is_global and input.ndim == 2 else 1
+        if rows >= least or other.ndim != 2 or not (flow.is_grad_enabled() and other.requires_grad):
+            return op(input, other, **kwargs)
+        shape, where = (least - rows, *input.shape[1:]), dict(device=input.device)
+        if input.is_global:
+            where = dict(placement=input.placement, sbp=[flow.sbp.broadcast] * len(input.sbp))
+            input = input.to_global(sbp=where["sbp"])
+        return op(flow.cat([input, flow.zeros(shape, dtype=input.dtype, **where)]), other, **kwargs)[:rows]
+
+    return matmul
 
 
 def _with_a_gradient(op: Op) -> Op:

@@ -180,7 +180,8 @@ def truncate_metrics(json_file: str | os.PathLike, start_iter: int, dropped_file
     path = Path(json_file)
     if not path.exists():
         return
-    draft, dropped = path.with_name(path.name + ".tmp"), []
+    draft = path.with_name(path.name + ".tmp")
+    dropped: list[Any] = []
     with path.open("rb") as old, draft.open("wb") as new:
         for number, line in enumerate(old, 1):
             if not line.strip():

@@ -32,6 +32,8 @@ CHOSEN = [
     f"{' '.join(HOOKED)} frozen resumed",
     f"{' '.join(menu.PER_MICRO_BATCH)} acc2 recompute resumed",
     "noise routing arange local_constant iteration item branch annealed tied long_residual pp2 acc2 resumed",
+    "routing deep acc4 recompute",  # with so few tokens, an expert gets none
+    "routing deep dp2 acc4",
     "arange graph.global_mode.enabled=True graph.required=True",
 ]
 
