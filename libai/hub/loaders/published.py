@@ -148,6 +148,7 @@ class ModelLoaderHuggerFace(ModelLoader):
                 f"a `_convert_state_dict`, which is needed for all but {', '.join(sorted(ARCHITECTURES))}."
             )
         stored = {name.removeprefix(architecture.prefix): value for name, value in flow_state_dict.items()}
+        stored = architecture.without_constants(stored)
         for copy, original in architecture.copies.items():
             if copy in stored:
                 stored.setdefault(original, stored[copy])
@@ -261,6 +262,6 @@ def _joined(link: Link, stored: Mapping[str, flow.Tensor]) -> flow.Tensor:
     """Our tensor, from the one or several of transformers that hold its rows."""
     parts = {name: stored[name].t() if link.transposed else stored[name] for name in link.names}
     if len(link.names) == 1:
-        return parts[link.names[0]]
+        return parts[link.names[0]].unsqueeze(0) if link.leading_axis else parts[link.names[0]]
     pieces = link.pieces(sum(part.shape[0] for part in parts.values()))
     return flow.cat([parts[piece.name][piece.theirs : piece.theirs + piece.length] for piece in pieces])
