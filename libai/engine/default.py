@@ -116,6 +116,19 @@ class DefaultTrainer(TrainerBase):
         self.resume_or_load(resume)
         self.register_hooks(self.build_hooks())
 
+    @property
+    def _trainer(self) -> Any:
+        """What takes one step. A subclass may assign its own `EagerTrainer`, which goes on from the run's progress."""
+        return self._updater
+
+    @_trainer.setter
+    def _trainer(self, updater: Any) -> None:
+        earlier: Any = getattr(self, "_updater", None)
+        if all(isinstance(each, EagerTrainer | GraphTrainer) for each in (earlier, updater)):
+            updater.seed, updater.by_sample = earlier.seed, earlier.by_sample
+            updater.load_state_dict(earlier.state_dict())
+        self._updater: Any = updater
+
     def _build_updater(self, cfg: DictConfig, plan: RunPlan) -> EagerTrainer | GraphTrainer:
         model, steps = self.model, plan.accumulation_steps
         if plan.use_graph:

@@ -111,6 +111,7 @@ class _Updater(TrainerBase):
         self.by_sample = True  # train.random_by_sample
         self.consumed_rows = 0  # these number the dropout masks; a collate_fn may make several of a sample
         self._batches: Iterator[Any] | None = None
+        self._is_fetching = False  # whether our own `run_step` is drawing the batches, and so will count them
 
     def state_dict(self) -> dict[str, int]:
         return {"samples": self.consumed_samples, "rows": self.consumed_rows, "tokens": self.consumed_tokens}
@@ -125,7 +126,7 @@ class _Updater(TrainerBase):
     def _data_loader_iter(self) -> Iterator[Any]:
         """The loader's iterator, under the name by which subclasses for the original LiBai read it."""
         if self._batches is None:
-            self._batches = iter(self.data_loader)
+            self._batches = _counted(self.data_loader, weakref.proxy(self))
         return self._batches
 
     @_data_loader_iter.setter
@@ -141,7 +142,9 @@ class _Updater(TrainerBase):
 
     def run_step(self, get_batch: Callable[..., Batch], input_placement_device: str = "cuda") -> None:
         start, mixup = time.perf_counter(), getattr(self.data_loader, "mixup_func", None)
+        self._is_fetching = True
         data = [self._next() for _ in range(self.grad_acc_steps)]
+        self._is_fetching = False
         # For users' own random ops: the same draws after a resume, and on every replica.
         seed_generators("update", self.seed, self.consumed_samples)
         batches = [get_batch(one, input_placement_device, mixup) for one in data]
@@ -165,6 +168,19 @@ class _Updater(TrainerBase):
 
     def _update(self, update: Update) -> tuple[Mapping[str, Any], float]:
         raise NotImplementedError
+
+
+def _counted(loader: Any, updater: _Updater) -> Iterator[Any]:
+    """The loader's batches. Those that a subclass draws itself are counted here, so that its run resumes too."""
+    sampler = getattr(loader, "batch_sampler", None)
+    size = getattr(loader, "batch_size", None) or getattr(sampler, "micro_batch_size", 1)
+    samples = size * parallel.get_data_parallel_size()
+    for data in loader:
+        if not updater._is_fetching:
+            seed_generators("update", updater.seed, updater.consumed_samples)
+            updater.consumed_samples += samples
+            updater.consumed_rows += samples
+        yield data
 
 
 def _count_tokens(batch: Batch) -> int:
