@@ -64,6 +64,9 @@ def import_path(value: Any) -> str | None:
             found = locate(f"{module}.{name}")
         except ConfigImportError:
             continue
+        # A script may have taken one of OneFlow's functions before `libai.runtime` wrapped it.
+        if module.startswith("oneflow") and callable(found) and inspect.unwrap(found) is value:
+            return f"{module}.{name}"
         if found is value or (type(found) is type(value) and (found == value) is True):
             return f"{module}.{name}"
     return None
@@ -85,6 +88,15 @@ def _candidates(value: Any) -> Iterator[tuple[str, str]]:
     homes = [".".join(parts[: count + 1]) for count in range(len(parts))]
     for home in sorted([*homes, *_PUBLIC_HOMES], key=lambda home: home.count(".")):
         yield home, name
+    if module.startswith(("oneflow", "libai.runtime.")):
+        # A function that `libai.runtime` has wrapped is not where its own name says, but under its public name.
+        for home in "oneflow", "oneflow.nn.functional", "oneflow.nn.init":
+            names = vars(sys.modules[home]).items() if home in sys.modules else ()
+            yield from ((home, public) for public, found in names if found is value)
+        if tensor := getattr(sys.modules.get("oneflow"), "Tensor", None):
+            yield from (
+                ("oneflow", f"Tensor.{public}") for public, found in vars(tensor).items() if found is value
+            )
 
 
 def display_name(target: Any) -> str:

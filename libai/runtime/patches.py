@@ -9,7 +9,18 @@ from typing import Any
 
 import oneflow as flow
 
-from libai.runtime import cuda_ops, draws, missing_ops, norms, operands, optimizers, selections
+from libai.runtime import (
+    cuda_ops,
+    draws,
+    in_place,
+    missing_ops,
+    norms,
+    operands,
+    optimizers,
+    selections,
+    split_ops,
+    views,
+)
 
 # Functions that run before every optimizer's `step`, and may refuse it by raising.
 step_guards: set[Callable[[], None]] = set()
@@ -26,7 +37,10 @@ def install() -> None:
     cuda_ops.install()
     norms.install()
     missing_ops.install()
+    split_ops.install()
     selections.install()
+    views.install()
+    in_place.install()  # after `missing_ops`, which adds in-place ops
     optimizers.install()
     _guard_optimizer_steps()
     _count_data_assignments()

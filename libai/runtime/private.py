@@ -1,6 +1,7 @@
 """Every private name of OneFlow that LiBai uses, under a name of our own and with the reason for needing it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import oneflow as flow
@@ -36,6 +37,11 @@ def scheduled_rates(scheduler: Any) -> list[float]:
 def is_tracing() -> bool:
     """Whether ops are being recorded for a graph, and not run."""
     return flow._oneflow_internal.lazy_mode.is_enabled()
+
+
+def outside_the_trace() -> AbstractContextManager:
+    """Inside, ops run eagerly again, although a graph is being traced."""
+    return flow._oneflow_internal.lazy_mode.guard(False)
 
 
 def cuda_memory_used() -> int:

@@ -61,13 +61,6 @@ def traced_ops() -> list[Any]:
 
 
 @contextlib.contextmanager
-def outside_the_trace() -> Iterator[None]:
-    """Ops run eagerly again, although a graph is being traced."""
-    with flow._oneflow_internal.lazy_mode.guard(False):
-        yield
-
-
-@contextlib.contextmanager
 def making_global_tensors(placement: Any, sbp: list) -> Iterator[None]:
     """Inside, `flow.arange` and its kin make global tensors. OneFlow's own context ends only when it is freed."""
     mode = flow.utils.global_view.global_mode(True, placement=placement, sbp=sbp)

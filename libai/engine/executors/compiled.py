@@ -18,7 +18,8 @@ from libai.layers.step import StepContext, Training, count_rows
 from libai.layers.update import Scored, Update, numbers_on
 from libai.models.contract import Outputs, as_outputs, with_reports
 from libai.runtime import flow, nn, private
-from libai.runtime.tracing import making_global_tensors, outside_the_trace, traced_ops
+from libai.runtime.private import outside_the_trace
+from libai.runtime.tracing import making_global_tensors, traced_ops
 from libai.utils.user_code import users_line
 
 if TYPE_CHECKING:
