@@ -1,6 +1,8 @@
 """Trains a tiny GPT that notes what happens inside its blocks, using only what a user's code can see."""
 
+import json
 import math
+import os
 
 from libai.config import LazyConfig
 from libai.engine import DefaultTrainer
@@ -8,7 +10,8 @@ from libai.models import GPTForPreTraining
 from libai.runtime import flow, nn
 from tests.runs import GPT
 
-events = []
+# Events go to a file, because a model that appended to a list would rightly not be run as a graph.
+JOURNAL = os.memfd_create("events")
 
 
 def local_shape(x):
@@ -44,9 +47,8 @@ class Watch(nn.Module):
 
     def note(self, kind, seen):
         gradient = None if seen["lazy"] else self.first_weight().grad
-        events.append(
-            dict(seen, kind=kind, gradient_share=None if gradient is None else share_held([gradient]))
-        )
+        event = dict(seen, kind=kind, gradient_share=None if gradient is None else share_held([gradient]))
+        os.write(JOURNAL, json.dumps(event).encode() + b"\n")
 
 
 class WatchedGPT(GPTForPreTraining):
@@ -70,7 +72,7 @@ def config(folder, *options):
 
 def watch(folder, *options):
     """Train, and return the trainer and the events."""
-    events.clear()
+    start = os.fstat(JOURNAL).st_size
     trainer = DefaultTrainer(config(folder, *options))
     trainer.train()
-    return trainer, list(events)
+    return trainer, list(map(json.loads, os.pread(JOURNAL, 1 << 24, start).splitlines()))
