@@ -74,7 +74,7 @@ class WindowAttention(nn.Module):
             scale=self.scale,
             bias=self._position_bias(mask),
             dropout_p=dropout_p,
-            dropout_key=dropout_key(parts[0]) if dropout_p else None,
+            dropout_key=dropout_key(parts[0], batch_first=True) if dropout_p else None,
         ).reshape(batch, windows.size**2 * windows.count, dim)
         context = sharding.replicate(private.gather(context, self.window_places, axis=1))
         return self.proj_drop(self.proj(context))
