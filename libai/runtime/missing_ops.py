@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import oneflow as flow
+from oneflow import Tensor
 
-Tensor = flow.Tensor
 _IN_PLACE = "abs exp lerp log neg pow reciprocal rsqrt sigmoid sign sqrt square tanh addmm tril"
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import oneflow as flow
+from oneflow import Tensor
 from oneflow.nn import functional
 
-Tensor = flow.Tensor
 Op = Callable[..., Any]
 WHOLE, PARTIAL = flow.sbp.broadcast, flow.sbp.partial_sum
 

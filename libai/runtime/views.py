@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 import oneflow as flow
+from oneflow import Tensor
 
 from libai.errors import ModelError
 from libai.runtime.missing_ops import overwrite
 from libai.runtime.private import outside_the_trace
 from libai.runtime.split_ops import whole
 
-Tensor = flow.Tensor
 # PyTorch makes a view for the first of these always, and for the second only if the input is contiguous.
 _RESHAPES, _RESHAPES_IF_CONTIGUOUS = "view view_as squeeze unsqueeze", "reshape reshape_as flatten contiguous"
 _OTHER_VIEWS = (

@@ -29,7 +29,7 @@ CHOSEN = [
     f"{STEADY} acc2 recompute",
     f"{STEADY} tp2 sp",
     f"{STEADY} pp2 acc2",
-    f"{' '.join(HOOKED)} frozen resumed",
+    f"{' '.join(sorted(HOOKED))} frozen resumed",
     f"{' '.join(menu.PER_MICRO_BATCH)} acc2 recompute resumed",
     "noise routing arange local_constant iteration item branch annealed tied long_residual pp2 acc2 resumed",
     "routing deep acc4 recompute",  # with so few tokens, an expert gets none
