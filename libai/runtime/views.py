@@ -18,9 +18,9 @@ import numpy as np
 import oneflow as flow
 from oneflow import Tensor
 
-from libai.errors import ModelError
+from libai.errors import ModelError, Untraceable
 from libai.runtime.missing_ops import overwrite
-from libai.runtime.private import outside_the_trace
+from libai.runtime.private import identity, outside_the_trace
 from libai.runtime.split_ops import whole
 
 # PyTorch makes a view for the first of these always, and for the second only if the input is contiguous.
@@ -68,17 +68,34 @@ def install() -> None:
     Tensor.T = property(_remembering("T", Tensor.T.fget))
     data = Tensor.data
     Tensor.data = property(_remembering("data", data.__get__), data.__set__)
+    flow.clone = Tensor.clone = _cloning_in_graphs(Tensor.clone)
     atexit.register(links.clear)
 
 
+def _cloning_in_graphs(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """In a graph, `x.clone()` is `x` itself, so a write to the clone would change `x`."""
+
+    @functools.wraps(op)
+    def clone(input: Tensor, **kwargs: Any) -> Tensor:
+        return identity(input) if input.is_lazy else op(input, **kwargs)
+
+    return clone
+
+
 def _remembering(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
-    only_of_views = name in ("detach", "data", "contiguous")  # of any other tensor, these do share its memory
+    only_of_views = name in (
+        "detach",
+        "data",
+        "contiguous",
+    )  # of any other eager tensor, these do share its memory
 
     @functools.wraps(op)
     def call(*args: Any, **kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         base = args[0] if args else kwargs.get("input")
-        if (only_of_views and id(base) not in links) or not (isinstance(base, Tensor) and base.is_global):
+        if not (isinstance(base, Tensor) and base.is_global):
+            return result
+        if only_of_views and id(base) not in links and (result is base or not base.is_lazy):
             return result
         if links:
             forget_dead_views()
@@ -149,6 +166,10 @@ def writing_to(target: Tensor) -> Iterator[None]:
         raise ModelError(
             "This writes in place to a slice or view of a parameter. To change the parameter, do so inside "
             "`with flow.no_grad():`. To leave it alone, write `y = y + z` in place of `y += z`."
+        )
+    if target.is_lazy and _detaches(chain):
+        raise Untraceable(
+            "it writes in place to a detached tensor, which in a graph does not share its memory"
         )
     with _copying_values():
         for link in reversed(chain):

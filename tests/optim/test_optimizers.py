@@ -18,7 +18,7 @@ from libai.runtime import flow, nn
 from tests.logs import logged
 from tests.optim import runs, user_optimizers
 from tests.optim.runs import STOCK, USERS, build, final_weights, train_until_the_stop, weights
-from tests.ranks import run_ranks
+from tests.ranks import ROOT, run_ranks
 
 CASES = [
     *STOCK,
@@ -111,6 +111,16 @@ def test_muon_follows_its_formula():
             values = 1.5 * values - 0.5 * values**3
         weight = weight - 0.1 * (left * values) @ right
     np.testing.assert_allclose(parameter.numpy(), weight, atol=1e-5)
+
+
+def test_the_example_in_the_docs_is_lion():
+    exec((ROOT / "docs/optimizers.md").read_text().split("```python")[1].split("```")[0], names := {})
+    parameter = nn.Parameter(flow.zeros(2))
+    optimizer = names["Lion"]([parameter], lr=1.0)
+    for gradient in [100.0, 1.0], [-1.0, -1.0]:  # the first element's momentum outweighs its new gradient
+        parameter.grad = flow.tensor(gradient)
+        optimizer.step()
+    assert parameter.tolist() == [-2, 0]
 
 
 @pytest.mark.parametrize("mode", ["one", "graph"])

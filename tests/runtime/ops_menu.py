@@ -279,6 +279,7 @@ REFERENCES = {
     "slice.mul_": lambda x: written(x.clone(), (ALL, slice(2)), x[:, :2] * 0),
     "slice of a slice": lambda x, v: written(x.clone(), (1, slice(None, None, 2)), x[1, ::2] + v),
     "transpose.add_": lambda x, y: x + y,
+    "x[order] = y": lambda x, v, y: x * 0 + y.index_select(2, v.detach().argsort().argsort()),
     "T.fill_": lambda m: written(m.detach(), (ALL, 1), 2.0),
     "chunk.mul_": lambda x: flow.cat([x.chunk(2, -1)[0], x.chunk(2, -1)[1] * 3], -1),
     "x[1][2] = 3": lambda x: written(x, (1, 2), 3.0),

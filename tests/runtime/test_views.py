@@ -81,6 +81,12 @@ class Masking(nn.Module):
         if self.how == "in place":
             y[:, :1].mul_(0)
             y.chunk(2, dim=1)[1].add_(1)
+            y.clone().mul_(3)
+            y.T.contiguous().mul_(5)
+        elif self.how == "detached":
+            y = y * 1
+            y.detach()[:, 2:].add_(1)
+            y[:, :1].mul_(0)
         else:
             y = flow.cat([y[:, :1] * 0, y[:, 1:2], y[:, 2:] + 1], 1)
         return {"loss": ((y.sum(1) - labels) ** 2).mean()}
@@ -88,14 +94,14 @@ class Masking(nn.Module):
 
 def test_a_model_that_writes_to_slices_trains_in_both_modes(tmp_path):
     losses = []
-    for how, graph in ("copy", False), ("in place", False), ("in place", True):
+    for how, graph in ("copy", False), ("in place", False), ("in place", True), ("detached", True):
         cfg = regression(folder := tmp_path / f"{how}{graph}".replace(" ", ""), f"graph.enabled={graph}")
-        cfg.model = LazyCall(Masking)(how=how)
+        cfg.model, cfg.graph.required = LazyCall(Masking)(how=how), False
         with logged() as lines:
             DefaultTrainer(cfg).train()
-        assert not any("eagerly" in line for line in lines)
+        assert any("eagerly" in line for line in lines) == (how == "detached")
         losses.append(column(folder))
-    np.testing.assert_allclose(losses[1:], [losses[0]] * 2, rtol=1e-5)
+    np.testing.assert_allclose(losses[1:], [losses[0]] * 3, rtol=1e-5)
 
 
 def test_a_config_can_name_the_functions_that_are_patched():
