@@ -233,4 +233,4 @@ def _median(op: Op) -> Op:
 
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     """OneFlow has it for local tensors only."""
-    return input[(*[slice(None)] * range(input.ndim)[dim], index)]
+    return input[(slice(None),) * range(input.ndim)[dim] + (index,)]
