@@ -1,81 +1,138 @@
 """Attributes of a model that change while it trains, such as a counter or an annealed weight, for its checkpoints.
 
-A `state_dict` has only parameters and buffers, so without these a resumed run would differ from an unbroken one.
+A `state_dict` has only parameters and persistent buffers, so without these a resumed run would differ from an
+unbroken one. Tensors count too, since a cached table is of no use without the length that it was made for.
 """
 
 import copy
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from libai import parallel
-from libai.runtime import flow, nn
+from libai.layers.adopt import map_tensors
+from libai.layers.module_tensors import tensors_in
+from libai.runtime import flow, nn, private
+from libai.utils.user_code import is_users_module
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _MOST_ITEMS = 10_000  # a longer list is a table or a log, and would weigh on every checkpoint
+_MOST_TENSORS = 16  # in one attribute, for the same reason
+_MOST_ELEMENTS = (
+    2**20
+)  # a larger tensor that `forward` has made is probably an activation, kept to be looked at
+_GLOBAL = "$global"  # a global tensor is stored as {_GLOBAL: its whole value}, so that any layout can take it
 
 
 class ModelAttributes:
     """Notes the attributes of a newly built `model`. Its state is those that differ from then.
 
-    Numbers, text, and lists and dicts of them are followed, and tensors that the model was built with.
+    Followed are numbers, text and tensors without gradients, and lists and dicts of them. They may be attributes
+    of a module, or of a user's object that a module holds, such as a dataclass.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._initial = {name: _frozen(value) for name, value in self._attributes() if _is_state(value)}
+        self._initial = {
+            (path, name): _frozen(value)
+            for path, owner in self._owners()
+            for name, value in _attributes(owner).items()
+        }
 
-    def _attributes(self) -> Iterator[tuple[str, Any]]:
+    def _owners(self) -> Iterator[tuple[str, Any]]:
         for path, module in self._model.named_modules():
-            yield from (
-                (f"{path}.{name}".lstrip("."), x)
-                for name, x in vars(module).items()
-                if name not in _BOOKKEEPING
-            )
+            yield path, module
+            for name, value in vars(module).items():
+                is_record = _is_users(value) or isinstance(value, types.SimpleNamespace)
+                if is_record and hasattr(value, "__dict__") and not isinstance(value, nn.Module):
+                    yield f"{path}.{name}".lstrip("."), value
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""
-        changed = {}
-        for name, value in self._attributes():
-            initial = self._initial.get(name)
-            if isinstance(value, flow.Tensor):
-                if isinstance(initial, np.ndarray) and not np.array_equal(initial, parallel.tton(value)):
-                    changed[name] = flow.tensor(parallel.tton(value), dtype=value.dtype)
-            elif _is_plain(value) and (isinstance(initial, np.ndarray) or value != initial):
+        state = {}
+        for path, owner in self._owners():
+            for name, value in self._changed(path, owner).items():
+                state[f"{path}.{name}".lstrip(".")] = map_tensors(_stored, value)
+        return state
+
+    def _changed(self, path: str, owner: Any) -> dict[str, Any]:
+        changed, large = {}, {}
+        for name, value in _attributes(owner).items():
+            initial, tensors = self._initial.get((path, name)), tensors_in(value)
+            if tensors and not isinstance(initial, np.ndarray):  # `forward` or a hook has made them
+                if not _is_users(owner):
+                    continue  # a stock layer makes its own again
+                if sum(x.numel() for x in tensors) > _MOST_ELEMENTS and not initial:
+                    large[name] = value
+                    continue
+            if not _equal(_frozen(value), initial):
                 changed[name] = value
-        return changed
+        # A number beside a large tensor may say that the tensor is there, as the length of a cache does.
+        return {**changed, **large} if changed.keys() - {"training"} else changed
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        modules = dict(self._model.named_modules())
-        for name, value in state.items():
-            path, _, leaf = name.rpartition(".")
-            if path not in modules:
+        owners = dict(self._owners())
+        for key, stored in state.items():
+            path, _, name = key.rpartition(".")
+            if (owner := owners.get(path)) is None:
                 continue  # the model has been edited, which loading its weights reports
-            present = vars(modules[path]).get(leaf)
-            if isinstance(present, flow.Tensor) and present.is_global and isinstance(value, flow.Tensor):
-                value = value.to_global(
-                    placement=present.placement, sbp=[flow.sbp.broadcast] * len(present.sbp)
-                )
+            present = getattr(owner, name, None)
+            beside = [present, *(owner.parameters() if isinstance(owner, nn.Module) else ())]
+            placements = (x.placement for x in tensors_in(beside) if x.is_global)
+            value = _restored(stored, next(placements, parallel.get_stage_placement(0)))
             if type(present) is type(value) is dict:  # in place, since a hook may hold the same dict
                 present.clear()
                 present.update(value)
             elif type(present) is type(value) is list:
                 present[:] = value
             else:
-                setattr(modules[path], leaf, value)
+                setattr(owner, name, value)
 
 
-def _is_state(value: Any) -> bool:
-    return not value.requires_grad if isinstance(value, flow.Tensor) else _is_plain(value)
+def _is_users(value: Any) -> bool:
+    return is_users_module(type(value).__module__)
 
 
-def _is_plain(value: Any, depth: int = 3) -> bool:
+def _attributes(owner: Any) -> dict[str, Any]:
+    found = {name: value for name, value in vars(owner).items() if name not in _BOOKKEEPING}
+    if isinstance(owner, nn.Module) and _is_users(owner):
+        found.update(private.unsaved_buffers(owner))
+    return {name: x for name, x in found.items() if _is_state(x) and len(tensors_in(x)) <= _MOST_TENSORS}
+
+
+def _is_state(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, flow.Tensor):
+        return not value.requires_grad and not isinstance(value, nn.Parameter)
     if type(value) in (list, tuple, dict):
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        return depth > 0 and len(value) <= _MOST_ITEMS and all(_is_plain(item, depth - 1) for item in items)
+        return depth > 0 and len(value) <= _MOST_ITEMS and all(_is_state(item, depth - 1) for item in items)
     return isinstance(value, int | float | str | None) and type(value).__module__ in ("builtins", "numpy")
 
 
 def _frozen(value: Any) -> Any:
-    return parallel.tton(value) if isinstance(value, flow.Tensor) else copy.deepcopy(value)
+    return copy.deepcopy(map_tensors(parallel.tton, value))
+
+
+def _equal(new: Any, old: Any) -> bool:
+    if isinstance(new, np.ndarray) or isinstance(old, np.ndarray):
+        return type(new) is type(old) and np.array_equal(new, old)
+    if type(new) is type(old) is dict:
+        return _equal(list(new.items()), list(old.items()))
+    if type(new) in (list, tuple):
+        return type(new) is type(old) and len(new) == len(old) and all(map(_equal, new, old))
+    return bool(new == old)
+
+
+def _stored(x: flow.Tensor) -> Any:
+    whole = flow.tensor(parallel.tton(x), dtype=x.dtype)
+    return {_GLOBAL: whole} if x.is_global else whole
+
+
+def _restored(value: Any, placement: Any) -> Any:
+    if type(value) is dict and _GLOBAL in value:
+        return value[_GLOBAL].to_global(placement=placement, sbp=[flow.sbp.broadcast] * placement.ranks.ndim)
+    if type(value) is dict:
+        return {key: _restored(item, placement) for key, item in value.items()}
+    return type(value)(_restored(x, placement) for x in value) if type(value) in (list, tuple) else value

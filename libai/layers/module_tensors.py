@@ -80,3 +80,14 @@ def _copied(module: nn.Module) -> dict[str, Any]:
         return value.copy() if type(value) in (list, dict, set) else value
 
     return {name: own(value) for name, value in vars(module).items()}
+
+
+def copied_parts(module: nn.Module) -> list[Any]:
+    """Inside `EarlierState.brought_back`, the objects whose changes are thrown away."""
+    buffers = private.buffer_table(module)
+    values = (*vars(module).values(), *buffers.values())
+    return [
+        module,
+        buffers,
+        *(x for x in values if isinstance(x, flow.Tensor) or type(x) in (list, dict, set)),
+    ]

@@ -1,18 +1,22 @@
 """Activation recomputation: keep only a block's inputs, and run it again for its backward pass."""
 
-import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from libai import parallel
 from libai.errors import ModelError
-from libai.layers.adopt import map_tensors, moved, wrap_forward
+from libai.layers.adopt import map_tensors, moved, users_parts, wrap_forward
 from libai.layers.block import Block
 from libai.layers.module_tensors import EarlierState, Slot, changes, held_by, tensors_in
 from libai.layers.own_draws import drawing_by_sample
-from libai.layers.step import active_step
+from libai.layers.step import active_step, step_context
 from libai.layers.transformer_layer import TransformerLayer
 from libai.runtime import flow, nn, private
+from libai.utils.logger import log_first_n
+
+# Given a block, its `forward` and that one's arguments and keywords: why it must not run twice, or nothing.
+Obstacle = Callable[[nn.Module, Callable[..., Any], Any, Any], str]
 
 
 def _placements(module: nn.Module) -> set[Any]:
@@ -46,14 +50,35 @@ def find_blocks(model: nn.Module) -> list[str]:
     return blocks
 
 
-def recompute_eagerly(block: nn.Module) -> None:
-    """From now on `block` is recomputed in eager training. A graph has a pass of its own for this."""
+def recompute_eagerly(block: nn.Module, find_obstacle: Obstacle) -> None:
+    """From now on `block` is recomputed in eager training. A graph has a pass of its own for this.
+
+    If the block runs a user's code, `find_obstacle` is asked at the first call, and may exempt it.
+    """
     indices = (m.layer_idx for m in block.modules() if isinstance(getattr(m, "layer_idx", None), int))
     layer_idx, parameter = next(indices, None), next(block.parameters(), None)
     placement = None if parameter is None else parameter.placement
     if layer_idx is not None:
         placement = parallel.get_layer_placement(layer_idx)
-    wrap_forward(block, functools.partial(_recomputed, block, placement))
+    obstacle: str | None = None
+
+    def call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        nonlocal obstacle
+        if obstacle or active_step() is None or not flow.is_grad_enabled() or private.is_tracing():
+            return forward(*args, **kwargs)
+        if placement is not None and parallel.get_mesh().num_stages > 1:
+            args, kwargs = moved((args, kwargs), placement)  # the pipeline is cut outside what runs twice
+        if not any(x.requires_grad for x in tensors_in((args, kwargs))):
+            return forward(*args, **kwargs)  # no backward pass would come back to this call
+        if obstacle is None:
+            obstacle = find_obstacle(block, forward, args, kwargs) if users_parts(block) else ""
+        if obstacle:
+            message = f"{type(block).__name__} is not recomputed, since it cannot run twice: {obstacle}."
+            log_first_n(logging.WARNING, message, key="message")
+            return forward(*args, **kwargs)
+        return _recomputed(block, forward, args, kwargs)
+
+    wrap_forward(block, call)
 
 
 def _with_tensors(value: Any, tensors: Any) -> Any:
@@ -61,16 +86,9 @@ def _with_tensors(value: Any, tensors: Any) -> Any:
     return map_tensors(lambda _: next(remaining), value)
 
 
-def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    step = active_step()
-    if step is None or not flow.is_grad_enabled() or any(x.is_lazy for x in tensors_in((args, kwargs))):
-        return forward(*args, **kwargs)
-    if placement is not None and parallel.get_mesh().num_stages > 1:
-        args, kwargs = moved((args, kwargs), placement)  # the pipeline is cut here, outside what runs twice
-    inputs = tensors_in((args, kwargs))
+def _recomputed(block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    step, inputs = step_context(), tensors_in((args, kwargs))
     trains = [x.requires_grad for x in inputs]
-    if not any(trains):
-        return forward(*args, **kwargs)  # no backward pass would come back to this call
     call = map_tensors(lambda x: x.detach(), (args, kwargs))
     replay, results, earlier = step.replay(), [], EarlierState(block.modules())
     training = step.training
@@ -110,7 +128,7 @@ def _recomputed(block: nn.Module, placement: Any, forward: Callable[..., Any], a
         pairs = [
             (y, dy) for y, dy in zip(outputs, gradients, strict=True) if y.requires_grad and dy is not None
         ]
-        flow.autograd.backward([y for y, _ in pairs], [dy for _, dy in pairs])
+        private.backward([y for y, _ in pairs], [dy for _, dy in pairs])
         return tuple(flow.zeros_like(x) if x.requires_grad and x.grad is None else x.grad for x in leaves)
 
     outputs = tensors_in(private.apply_function("Recompute", first_run, second_run, *inputs))

@@ -116,7 +116,7 @@ class Passage(greenlet):
             # then runs through that stage's graph, which must survive for its own backward pass.
             owners = parallel.get_mesh().stage_owners
             outputs, gradients = (list(side) for side in zip(*roots, strict=True))
-            flow.autograd.backward(
+            private.backward(
                 outputs, gradients, retain_graph=self._turned_back or owners[stage] in owners[:stage]
             )
 

@@ -33,7 +33,7 @@ class Runner:
     """Leaves the update's gradients, not yet reduced among data ranks, in the parameters' `grad`.
 
     `forward_and_backward`, if given, is called with each micro-batch's fields in place of `model`. Its passes
-    cannot be cut into stages, so the micro-batches then run one after the other.
+    cannot be cut into stages, so the micro-batches then run one after the other, and their gradients are summed.
     """
 
     def __init__(self, model: nn.Module, forward_and_backward: Callable[..., Any] | None = None) -> None:
@@ -48,17 +48,17 @@ class Runner:
         steps = steps_of(update)
         outputs: dict[str, list[flow.Tensor]] = {}
 
-        def forward(step: StepContext) -> flow.Tensor:
+        def forward(step: StepContext) -> Any:
             with drawing_by_sample(step):
                 returned = (self._forward_and_backward or self._model)(**step.fields)
                 returned = as_outputs(with_reports(returned, step), step)
-            loss = total_loss(returned)
+            loss = None if self._forward_and_backward else total_loss(returned)
             for key, x in returned.items():
                 outputs.setdefault(key, []).append(
                     x.detach() if isinstance(x, flow.Tensor) else flow.tensor(float(x))
                 )
             step.token_counts.clear()
-            return loss if len(steps) == 1 else loss / len(steps)
+            return loss if loss is None or len(steps) == 1 else loss / len(steps)
 
         with (
             gradients_left_partial(),
@@ -68,8 +68,6 @@ class Runner:
             if self._forward_and_backward is not None:
                 for step in steps:
                     forward(step)
-                for parameter in (p for p in self._model.parameters() if p.grad is not None):
-                    parameter.grad = parameter.grad / len(steps)
             elif parallel.get_mesh().num_stages == 1:
                 for step in steps:
                     forward(step).backward()

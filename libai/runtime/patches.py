@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -45,6 +46,7 @@ def install() -> None:
     _guard_optimizer_steps()
     _count_data_assignments()
     _record_parameter_hooks()
+    _make_forward_hooks_removable()
     _leave_adding_a_tuple_to_the_tuple()
     # These two go last, so that the patches above see operands that are already in one place.
     draws.install()
@@ -128,13 +130,50 @@ def _count_data_assignments() -> None:
 def _record_parameter_hooks() -> None:
     """So that an update can run a parameter's hooks itself, in both modes and on every layout."""
 
-    def register_hook(parameter: flow.Tensor, hook: Callable[..., Any]) -> None:
+    def register_hook(parameter: flow.Tensor, hook: Callable[..., Any]) -> _Handle:
+        kept = {0: hook}  # OneFlow cannot take a hook away, so a removed one stays and does nothing
+
+        def unless_removed(gradient: flow.Tensor) -> Any:
+            return hook(gradient) if kept else None
+
         flow.Tensor.register_hook(
-            parameter, lambda gradient: None if _hooks_held_back.get() else hook(gradient)
+            parameter, lambda gradient: None if _hooks_held_back.get() else unless_removed(gradient)
         )
-        parameter_hooks.setdefault(parameter, []).append(hook)
+        parameter_hooks.setdefault(parameter, []).append(unless_removed)
+        return _Handle(kept, 0)
 
     flow.nn.Parameter.register_hook = register_hook
+
+
+class _Handle:
+    """What registering a hook returns in PyTorch. OneFlow returns None."""
+
+    def __init__(self, table: dict[int, Any], key: int) -> None:
+        self._table, self._key = table, key
+
+    def remove(self) -> None:
+        self._table.pop(self._key, None)
+
+    def __enter__(self) -> "_Handle":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.remove()
+
+
+def _make_forward_hooks_removable() -> None:
+    keys = itertools.count()
+
+    def registering(table_name: str) -> Callable[..., _Handle]:
+        def register(module: flow.nn.Module, hook: Callable[..., Any]) -> _Handle:
+            table, key = getattr(module, table_name), next(keys)
+            table[key] = hook
+            return _Handle(table, key)
+
+        return register
+
+    flow.nn.Module.register_forward_hook = registering("_forward_hooks")
+    flow.nn.Module.register_forward_pre_hook = registering("_forward_pre_hooks")
 
 
 @contextlib.contextmanager

@@ -96,6 +96,15 @@ def apply_function(name: str, forward: Callable[..., Any], backward: Callable[..
     return flow._oneflow_internal.autograd.AutogradFunctionBase.apply(name, forward, backward, *inputs)
 
 
+def backward(outputs: Sequence[Any], gradients: Sequence[Any], retain_graph: bool = False) -> None:
+    """`flow.autograd.backward`, which fails if two of `outputs` come from one op. Each then gets an op of its own."""
+    nodes = [y.grad_fn for y in outputs]
+    if len(set(map(id, nodes))) < len(nodes):
+        with flow.enable_grad():
+            outputs = [identity(y) for y in outputs]
+    flow.autograd.backward(list(outputs), list(gradients), retain_graph=retain_graph)
+
+
 # A module's own tables, which can be written to and, unlike `named_parameters`, list tied and None entries.
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
@@ -103,6 +112,11 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def unsaved_buffers(module: nn.Module) -> dict[str, Any]:
+    """Those that were registered with `persistent=False`."""
+    return {name: x for name, x in module._buffers.items() if name in module._non_persistent_buffers_set}
 
 
 def child_table(module: nn.Module) -> dict[str, Any]:

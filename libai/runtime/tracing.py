@@ -20,13 +20,11 @@ from oneflow.nn.graph.proxy import ProxyModule, get_proxy_cls
 
 from libai.errors import Untraceable
 from libai.runtime import private
+from libai.runtime.guards import refusing_reads, refusing_writes
 from libai.runtime.patches import replaced
 
 GraphModule = nn.graph.GraphModule
 _kept_until_exit: list[nn.Graph] = []
-
-_WRITING_OPERATORS = "__iadd__ __isub__ __imul__ __itruediv__ __ipow__ __setitem__"
-_VIEWS = "detach __getitem__ view view_as reshape flatten squeeze unsqueeze t transpose narrow to_local"
 
 
 @atexit.register  # after OneFlow's handler, so it runs first
@@ -58,6 +56,28 @@ def _without_empty_children(model: nn.Module) -> Iterator[None]:
 def traced_ops() -> list[Any]:
     """The ops of the graph that is being traced, as OneFlow's `OperatorConf` messages."""
     return list(c_api_util.GetCurrentJob().net.op)
+
+
+def shapes_of_crossing_constants() -> list[tuple[int, ...]]:
+    """Of the tensors that the trace took from outside its modules, those that may have to travel between ranks.
+
+    OneFlow makes a variable of such a tensor, and aborts if a variable travels.
+    """
+    job = c_api_util.GetCurrentJob()
+    ranks = {
+        name: sorted(group.parallel_conf.device_name)
+        for group in job.placement.placement_group
+        for name in group.op_set.op_name
+    }
+    free = {op.name: op.variable_conf for op in job.net.op if "FreeEagerTensor" in op.name}
+    found = []
+    for op in job.net.op if free else ():
+        inputs = (blob.rpartition("/")[0] for blobs in op.user_conf.input.values() for blob in blobs.s)
+        for name in filter(free.__contains__, inputs):
+            may_be_gathered = op.user_conf.op_type_name != "identity" and set(free[name].nd_sbp) != {"B"}
+            if may_be_gathered or ranks[name] != ranks[op.name]:
+                found.append(tuple(free[name].shape.dim))
+    return found
 
 
 @contextlib.contextmanager
@@ -97,16 +117,24 @@ class TracingGraph(nn.Graph):
         """OneFlow does this only for a graph that has an optimizer, and ours is stepped outside."""
         self.config._train(True)
 
+    def module_proxies(self) -> Mapping[str, Any]:
+        """The modules that are attributes of this graph, by name."""
+        return self._blocks
+
     def use_variables(
-        self, variables: Mapping[flow.Tensor, flow.Tensor], staying: Collection[flow.Tensor]
+        self,
+        modules: Collection[nn.Module],
+        variables: Mapping[flow.Tensor, flow.Tensor],
+        staying: Collection[flow.Tensor],
     ) -> None:
-        """Have the graph read the memory of `variables[t]` for each parameter or buffer `t` of the model.
+        """Have the graph read the memory of `variables[t]` for each parameter or buffer `t` of `modules`.
 
         OneFlow aborts when a variable itself must cross ranks, so on several ranks the model is handed copies. The
         tensors in `staying` are known not to cross while their own module uses them, and are spared that copy.
         """
         self._states: dict[flow.Tensor, Any] = {}
-        for state in (*self.model.parameters(), *self.model.buffers()):
+        self._traced = [proxy for proxy in self._blocks.values() if proxy.to(nn.Module) in modules]
+        for state in (x for proxy in self._traced for x in (*proxy.parameters(), *proxy.buffers())):
             self._states.setdefault(tensor := state.to(flow.Tensor), state)
             state._oneflow_internal_origin__ = variables[tensor]
         self._staying = staying if flow.env.get_world_size() > 1 else variables.keys()
@@ -129,10 +157,12 @@ class TracingGraph(nn.Graph):
         return x
 
     @contextlib.contextmanager
-    def tracing_real_modules(self, finish: Callable[[Any], Any]) -> Iterator[None]:
+    def tracing_real_modules(
+        self, finish: Callable[[Any], Any], is_users_file: Callable[[str], bool]
+    ) -> Iterator[None]:
         """For the call of `build`. What the model returns is passed through `finish`."""
         proxies: dict[nn.Module, Any] = {}
-        for proxy in self.model.modules():
+        for proxy in (inner for outer in self._traced for inner in outer.modules()):
             proxies.setdefault(proxy.to(nn.Module), proxy)
         running: list[nn.Module | None] = [None]
         state: set[flow.Tensor] = set()  # the variables that the model has been handed, and views of them
@@ -188,7 +218,8 @@ class TracingGraph(nn.Graph):
             stack.enter_context(replaced(nn.Module, "__call__", call))
             stack.enter_context(replaced(nn.Module, "__setattr__", assign))
             stack.enter_context(replaced(ProxyModule, "__call__", call_proxy))
-            stack.enter_context(_refusing_writes(state))
+            stack.enter_context(refusing_writes(state))
+            stack.enter_context(refusing_reads(is_users_file))
             yield
 
 
@@ -219,43 +250,3 @@ class _Variables(OrderedDict):
 
     def values(self) -> Any:
         return [self[name] for name in self]
-
-
-@contextlib.contextmanager
-def _refusing_writes(state: set[flow.Tensor]) -> Iterator[None]:
-    """In a graph, an in-place op makes a new tensor and leaves the memory alone, so the write would be lost."""
-
-    def lasts(x: flow.Tensor) -> bool:
-        return x in state or not x.is_lazy
-
-    def writing(method: Callable[..., Any]) -> Callable[..., Any]:
-        def write(x: flow.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if lasts(x) and private.is_tracing():
-                raise Untraceable("it changes a parameter, a buffer or another lasting tensor in place")
-            return method(x, *args, **kwargs)
-
-        return write
-
-    def viewing(method: Callable[..., Any]) -> Callable[..., Any]:
-        def view(x: flow.Tensor, *args: Any, **kwargs: Any) -> Any:
-            result = method(x, *args, **kwargs)
-            if lasts(x):
-                state.add(result)
-            return result
-
-        return view
-
-    def assign_data(x: flow.Tensor, value: flow.Tensor) -> None:
-        raise Untraceable("it assigns to a tensor's data")
-
-    writes = [n for n in dir(flow.Tensor) if n.endswith("_") and n[0] != "_"] + _WRITING_OPERATORS.split()
-    with contextlib.ExitStack() as stack:
-        for names, wrap in (
-            ({*writes} - {"requires_grad_", "contiguous_"}, writing),
-            (_VIEWS.split(), viewing),
-        ):
-            for name in names:
-                stack.enter_context(replaced(flow.Tensor, name, wrap(getattr(flow.Tensor, name))))
-        data = property(viewing(flow.Tensor.data.__get__), assign_data)
-        stack.enter_context(replaced(flow.Tensor, "data", data))
-        yield

@@ -7,7 +7,7 @@ import oneflow as flow
 import oneflow.nn.functional as F
 from oneflow import nn
 
-from libai import layers
+from libai import layers, parallel
 from libai.engine import hooks
 
 WIDTH, VOCABULARY = 12, 20
@@ -39,7 +39,11 @@ class Block(nn.Module):
         idioms, h = self.idioms, F.gelu(self.up(self.norm(x)))
         if "split_softmax" in idioms:
             h = h * flow.softmax(h, dim=-1)
+        if "normalized" in idioms:
+            h = F.normalize(h, dim=-1) + 0.1 * h.cumsum(-1)
         h = self.down(h)
+        if "free_tensor" in idioms:
+            h = h * SETTINGS["table"]
         if "batch_dim" in idioms or "sequence_first" in idioms:
             h = self.drop(h.transpose(0, 1)).transpose(0, 1)
         else:
@@ -94,6 +98,10 @@ class Net(nn.Module):
         self.scale, self.weights, self.count, self.seen = 1.0, {"lm": 1.0}, 0, []
         self.register_buffer("offset", flow.zeros(WIDTH))
         SETTINGS["gain"] = 1.0
+        table = flow.linspace(0, 1, WIDTH).to_global(
+            placement=self.tokens.weight.placement, sbp=parallel.sbp()
+        )
+        SETTINGS["table"] = table.to_global(sbp=parallel.sbp(tensor=flow.sbp.split(0)))
         if "tied" in idioms:
             self.blocks[-1].up.weight, self.head.weight = self.blocks[0].up.weight, self.tokens.weight
         if "gradient_hook" in idioms:
@@ -181,6 +189,7 @@ class SignMomentum(flow.optim.Optimizer):
 TRACEABLE = [
     "bare_norm",
     "split_softmax",
+    "normalized",
     "batch_dim",
     "functional_dropout",
     "super",

@@ -20,7 +20,7 @@ from tests.parallel.layouts import option_for
 from tests.runs import GPT, column
 
 UPDATES = 4
-IDIOMS = {*menu.TRACEABLE, *menu.EAGER, "deep", "sequence_first", "counter_across_stages"}
+IDIOMS = {*menu.TRACEABLE, *menu.EAGER, "deep", "sequence_first", "counter_across_stages", "free_tensor"}
 
 
 def trainer_for(case, folder, *options):

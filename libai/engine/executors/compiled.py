@@ -12,15 +12,15 @@ from libai.engine.executors.graph_memory import Gradients, Variables
 from libai.engine.executors.python_state import PythonState
 from libai.errors import Untraceable
 from libai.layers import Linear
-from libai.layers.adopt import runs_as
+from libai.layers.adopt import runs_as, users_parts
 from libai.layers.own_draws import drawing_by_sample
 from libai.layers.step import StepContext, Training, count_rows
 from libai.layers.update import Scored, Update, numbers_on
 from libai.models.contract import Outputs, as_outputs, with_reports
 from libai.runtime import flow, nn, private
 from libai.runtime.private import outside_the_trace
-from libai.runtime.tracing import making_global_tensors, traced_ops
-from libai.utils.user_code import users_line
+from libai.runtime.tracing import making_global_tensors, shapes_of_crossing_constants, traced_ops
+from libai.utils.user_code import is_users_file, users_line
 
 if TYPE_CHECKING:
     from libai.engine.executors.graph_base import GraphBase
@@ -39,9 +39,12 @@ class CompiledGraph:
 
     def __init__(self, graph: "GraphBase", gradients: Gradients | None) -> None:
         self._graph, self._gradients = graph, gradients
-        self._model = model = graph.model.to(nn.Module)
-        self._variables, self._state = Variables(model), PythonState(model)
-        graph.use_variables(self._variables.by_tensor, _weights_that_stay(model))
+        modules = graph.traced_modules()  # the model, and any others that a subclass holds, such as a teacher
+        self._variables = Variables(*modules)
+        named = {f"{type(module).__name__}{number or ''}": module for number, module in enumerate(modules)}
+        self._state = PythonState(named, ignored=self._variables.by_tensor)  # those are read anew at each run
+        self._parameters = [*self._variables.by_tensor, *(gradients.owners if gradients is not None else ())]
+        graph.use_variables(modules, self._variables.by_tensor, _weights_that_stay(modules))
         if gradients is not None:
             graph.gradients = gradients
         self._filled: list[tuple[flow.Tensor, flow.Tensor]] = []  # each parameter, and its gradient's buffer
@@ -106,10 +109,10 @@ class CompiledGraph:
                 self._state.watching(),
                 drawing_by_sample(step),
                 _local_tensors_made_global(graph.makes_tensors_global),
-                graph.tracing_real_modules(lambda returned: with_reports(returned, step)),
+                graph.tracing_real_modules(lambda returned: with_reports(returned, step), is_users_file),
             ):
                 outputs = as_outputs(type(graph).build(graph, **step.fields), step)
-            _check_trace(self._model, outputs, allow_draws=not by_sample)
+            _check_trace(self._parameters, outputs, allow_draws=not by_sample)
             if self._gradients is not None:
                 scale = 1.0 if graph.has_stock_build else 1 / graph.grad_acc_steps
                 self._filled = self._gradients.store_traced(graph.gradients, self._variables.by_tensor, scale)
@@ -123,13 +126,18 @@ class CompiledGraph:
         try:
             yield
         finally:
-            for tensor in (*self._variables.by_tensor, *self._variables.by_tensor.values()):
+            for tensor in (*self._parameters, *self._variables.by_tensor.values()):
                 if tensor.grad is not None and tensor.grad.is_lazy:
                     tensor.grad = None
 
 
-def _weights_that_stay(model: nn.Module) -> set[flow.Tensor]:
+def _weights_that_stay(modules: list[nn.Module]) -> set[flow.Tensor]:
     """Most of a model: the weights that only a stock `Linear` owns, which multiplies by them where they lie."""
+    if parallel.get_tensor_parallel_size() > 1 and any(map(users_parts, modules)):
+        return (
+            set()
+        )  # a user's op may send back a gradient that is split otherwise, and the weight would follow it
+    model = nn.ModuleList(modules)
     owners = Counter(p for module in model.modules() for p in private.parameter_table(module).values())
     return {m.weight for m in model.modules() if runs_as(m, Linear) and owners[m.weight] == 1}
 
@@ -161,15 +169,23 @@ def _failing_on_all_ranks() -> Iterator[None]:
         raise Untraceable(next(filter(None, reasons)))
 
 
-def _check_trace(model: nn.Module, outputs: Outputs, allow_draws: bool) -> None:
+def _check_trace(parameters: list[flow.Tensor], outputs: Outputs, allow_draws: bool) -> None:
     for key, value in outputs.items():
         if value is not None and not (isinstance(value, flow.Tensor) and value.is_lazy):
             raise Untraceable(
                 f"its output {key!r} is a {type(value).__name__} that the graph does not compute"
             )
-    for name, parameter in model.named_parameters():
-        if parameter.grad is not None and parameter.grad.is_lazy:
-            raise Untraceable(f"it reaches {name} through a reference that it keeps outside its modules")
+    for p in parameters:
+        if p.grad is not None and p.grad.is_lazy:
+            raise Untraceable(
+                f"it reaches a parameter of shape {tuple(p.shape)} through a list or another reference that is "
+                "not a module's attribute (nn.ParameterList would keep the graph)"
+            )
+    for shape in shapes_of_crossing_constants() if parallel.get_world_size() > 1 else ():
+        raise Untraceable(
+            f"it uses a tensor of shape {shape} that no module holds, and which a graph cannot move between ranks "
+            "(`register_buffer` would keep the graph)"
+        )
     for op in traced_ops():
         kind, module = op.user_conf.op_type_name, op.name.partition("-")[0]
         attributes = op.user_conf.attr

@@ -5,10 +5,11 @@ from typing import Any
 
 from libai import parallel
 from libai.engine.executors.marks import recomputed_blocks
+from libai.engine.executors.rehearsal import obstacle_to_recomputing
 from libai.kernels.precision import mixed_precision
 from libai.layers.recompute import recompute_eagerly
 from libai.layers.update import Update
-from libai.optim.update import split_gradients_at_once
+from libai.optim.update import split_gradients_at_once, trainable_parameters
 from libai.pipeline.runner import Runner
 from libai.runtime import nn
 
@@ -29,10 +30,15 @@ class EagerExecutor:
         forward_and_backward: Callable[..., Any] | None = None,
     ) -> None:
         self.runner, self._amp = Runner(model, forward_and_backward), amp
+        self._optimizer, self._sums_gradients = optimizer, forward_and_backward is not None
         for block in recomputed_blocks(model) if recompute else ():
-            recompute_eagerly(block)
+            recompute_eagerly(block, obstacle_to_recomputing)
         split_gradients_at_once(optimizer)
 
     def __call__(self, update: Update) -> Mapping[str, Any]:
         with mixed_precision(self._amp, parallel.get_mesh().device_type):
-            return self.runner(update)
+            outputs = self.runner(update)
+        for parameter in trainable_parameters(self._optimizer) if self._sums_gradients else ():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad / len(update.batches)
+        return outputs

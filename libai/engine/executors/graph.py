@@ -126,6 +126,10 @@ class _WithRealModules:
     def __init__(self, graph: Any) -> None:
         self._graph = graph
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._graph)  # so that `super().build(...)` accepts this object
+
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._graph, name)
         if getattr(found, "__self__", None) is self._graph:

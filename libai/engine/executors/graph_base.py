@@ -140,6 +140,11 @@ class GraphBase(TracingGraph):
         self.iteration = update.iteration + 1
         return outputs
 
+    def traced_modules(self) -> list[nn.Module]:
+        """The model first, and then the other modules that a subclass has made attributes of the graph."""
+        ours = "gradients", "stage_marks"
+        return [proxy.to(nn.Module) for name, proxy in self.module_proxies().items() if name not in ours]
+
     def unused_graph(self) -> "GraphBase":
         """An `nn.Graph` can be compiled once, for the model as it was built. So this is `self` or a twin of it."""
         parts, self._parts = self._parts, None

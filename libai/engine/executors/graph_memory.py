@@ -21,16 +21,15 @@ _whole_weights: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
 class Variables:
-    """For each parameter and buffer of `model`, the tensor that one graph reads in its place.
+    """For each parameter and buffer of `model` and `others`, the tensor that one graph reads in its place.
 
     That is a second handle on the same memory, which keeps the memory alive if `p.data = x` moves the parameter.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *others: nn.Module) -> None:
         self._whole = _whole_weights.setdefault(model, {})
-        self.by_tensor = {
-            tensor: self._variable(tensor) for tensor in (*model.parameters(), *model.buffers())
-        }
+        tensors = (x for module in (model, *others) for x in (*module.parameters(), *module.buffers()))
+        self.by_tensor = {tensor: self._variable(tensor) for tensor in tensors}
         self._assignments = {tensor: patches.data_assignments[id(tensor)] for tensor in self.by_tensor}
 
     def _variable(self, tensor: flow.Tensor) -> flow.Tensor:
@@ -60,9 +59,12 @@ class Variables:
         """For one run, each variable has the present values of its tensor."""
         # A user who moved a parameter may still hold its old memory, as in `backup = p.data; p.data = average`.
         borrowed = {x: self.by_tensor[x].detach().clone() for x in self._moved() if x not in self._whole}
-        for x in (*borrowed, *(x for x in self._whole if x in self.by_tensor)):
+        # Copies first, since two tensors may have swapped their memory.
+        present = {x: x.detach().clone() for x in borrowed}
+        present.update((x, x.detach()) for x in self._whole if x in self.by_tensor)
+        for x, values in present.items():
             variable = self.by_tensor[x]
-            shards.copy_into(variable, x.detach().to_global(placement=variable.placement, sbp=variable.sbp))
+            shards.copy_into(variable, values.to_global(placement=variable.placement, sbp=variable.sbp))
         try:
             yield
         finally:

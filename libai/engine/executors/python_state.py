@@ -16,7 +16,7 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,7 @@ import numpy as np
 from omegaconf import Container, OmegaConf
 
 from libai.errors import Untraceable
-from libai.runtime import flow, nn, patches
+from libai.runtime import flow, nn, patches, private
 from libai.utils.events import get_event_storage
 from libai.utils.user_code import describe_line, is_users_file, is_users_module
 
@@ -40,6 +40,11 @@ _PARTS_OF_WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget",),
     functools.partial: ("func", "args", "keywords"),
 }
+GENERATORS = {
+    "Python's random generator": random.random.__self__,  # type: ignore[attr-defined]
+    "NumPy's random generator": np.random.random.__self__,  # type: ignore[attr-defined]
+}
+_CACHED_FUNCTION = type(functools.cache(len))
 _ABSENT = object()
 
 
@@ -81,16 +86,21 @@ def _refill(container: Any, values: Any) -> None:
 
 
 class PythonState:
-    """Use `watching` around the trace of `model`. Afterwards, `change` tells whether the graph is still right."""
+    """Use `watching` around a forward pass. Afterwards, `change` tells whether it would still run the same ops.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    `subjects` are the modules that will run, and whatever else they are given, by the names for messages.
+    Changes to the objects in `ignored` do not count, though changes to what they hold do.
+    """
+
+    def __init__(self, subjects: Mapping[str, Any], ignored: Iterable[Any] = ()) -> None:
+        self._subjects, self._ignored = subjects, {id(value): value for value in ignored}
         self._holders: dict[int, _Holder | None] = {}
         self._roots: list[tuple[str | None, _Holder]] = []
         self._codes: dict[types.CodeType, None] = {}
         self._names: set[Any] | None = set()
         self._relevant: list[_Holder] = []
-        self._variables = {*model.parameters(), *model.buffers()}  # the graph reads these anew at each run
+        self._iterators: dict[Any, str] = {}  # by the name of the attribute or variable that holds each
+        self._caches: dict[Any, int] = {}  # functions with an `lru_cache`, and how often each has computed
 
     @property
     def runs_users_code(self) -> bool:
@@ -99,10 +109,9 @@ class PythonState:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Raises `Untraceable` if the code inside changes the state. Whatever it changed is put back."""
-        self._add_root(self._model, type(self._model).__name__)
-        self._add_root(random.random.__self__, "Python's random generator")  # type: ignore[attr-defined]
-        self._add_root(np.random.random.__self__, "NumPy's random generator")  # type: ignore[attr-defined]
-        generators, profiler = [holder for _, holder in self._roots[1:]], sys.getprofile()
+        for label, subject in {**self._subjects, **GENERATORS}.items():
+            self._add_root(subject, label)
+        profiler = sys.getprofile()
         sys.setprofile(self._on_event)
         try:
             yield
@@ -113,10 +122,14 @@ class PythonState:
             for holder in self._relevant:
                 if holder.write is not None and holder.changed_key(self._counts) is not _ABSENT:
                     holder.write(holder.before)
+            for function, misses in self._caches.items():
+                if function.cache_info().misses != misses:
+                    function.cache_clear()  # it may now hold a traced tensor, which has no values
         if change:
-            raise Untraceable(f"its forward pass changes {change}, which a graph would do only once")
+            raise Untraceable(f"its forward pass changes {change}")
         # The trainer seeds these at every update, and the trace has shown that the model does not draw from them.
-        self._relevant = [holder for holder in self._relevant if not any(holder is g for g in generators)]
+        generators = set(map(id, GENERATORS.values()))
+        self._relevant = [holder for holder in self._relevant if id(holder.subject) not in generators]
         self._holders.clear()
 
     def change(self) -> str:
@@ -139,11 +152,14 @@ class PythonState:
             raise Untraceable("it uses the event storage; a layer can log through step_context().log instead")
         if is_users_file(code.co_filename):
             names = frame.f_globals
-            own = _Holder("", lambda: {n: names[n] for n in code.co_names if n in names}, names.update, True)
+            own = _describe_globals(names, code.co_names)
             self._follow(own, _DEPTH)
             self._roots.append((None, own))
             for name in code.co_freevars:
                 self._add_root(frame.f_locals.get(name), name)
+            # An iterator cannot be put back, so the code that would advance it must not even start.
+            for name in self._iterators.keys() & {*code.co_names, *code.co_freevars}:
+                raise Untraceable(f"its forward pass advances the iterator {self._iterators[name]}")
 
     def _add_root(self, value: Any, label: str) -> None:
         if holder := self._holder_of(value, label, _DEPTH):
@@ -155,8 +171,9 @@ class PythonState:
         if isinstance(value, _CONSTANTS) or (depth < 0 and not isinstance(value, nn.Module)):
             return None
         if id(value) not in self._holders:
-            is_variable = isinstance(value, flow.Tensor) and value in self._variables
-            if (holder := None if is_variable else _describe(value, label)) is None:
+            if isinstance(value, _CACHED_FUNCTION):
+                self._caches.setdefault(value, value.cache_info().misses)
+            if (holder := _describe(value, label)) is None:
                 return None
             holder.subject, self._holders[id(value)] = value, holder
             self._follow(holder, _DEPTH if isinstance(value, nn.Module) else depth)
@@ -169,8 +186,13 @@ class PythonState:
 
     def _follow(self, holder: _Holder, depth: int) -> None:
         for key, value in holder.before.items() if len(holder.before) <= _MOST_FOLLOWED else ():
-            label = f"{holder.label}.{key}".lstrip(".") if holder.by_name else f"{holder.label}[{key!r:.40}]"
+            shown = (
+                repr(key)[:40] if isinstance(key, _CONSTANTS) else "..."
+            )  # printing a tensor would run ops
+            label = f"{holder.label}.{key}".lstrip(".") if holder.by_name else f"{holder.label}[{shown}]"
             label = type(value).__name__ if isinstance(value, nn.Module) else label
+            if holder.by_name and _is_iterator(value):
+                self._iterators[key] = label
             if part := self._holder_of(value, label, depth - 1):
                 holder.parts.append((key if holder.by_name and not callable(value) else None, part))
 
@@ -192,7 +214,7 @@ class PythonState:
             if id(holder) not in found and (name is None or self._counts(name)) and not is_idle_function:
                 found[id(holder)] = holder
                 waiting += holder.parts
-        self._relevant = list(found.values())
+        self._relevant = [holder for holder in found.values() if id(holder.subject) not in self._ignored]
 
     def _line_with(self, name: str) -> str:
         for code in (code for code in self._codes if is_users_file(code.co_filename)):
@@ -218,10 +240,8 @@ def _describe(value: Any, label: str) -> _Holder | None:
         return _Holder(label, lambda: {"": value.getstate()}, lambda before: value.setstate(before[""]))
     if isinstance(value, np.random.RandomState | np.random.Generator):
         return _describe_numpy_generator(value, label)
-    if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
-        return _Holder(
-            label, lambda: {"": object()}
-        )  # its state cannot be read, so it always counts as changed
+    if _is_iterator(value):  # its state cannot be read, so it always counts as changed
+        return _Holder(label, lambda: {"": object()})
     if isinstance(value, types.FunctionType):
         return _describe_function(value)
     if parts := _PARTS_OF_WRAPPERS.get(type(value)):
@@ -229,12 +249,10 @@ def _describe(value: Any, label: str) -> _Holder | None:
     if isinstance(value, type | types.ModuleType):
         if not is_users_module(value.__module__ if isinstance(value, type) else value.__name__):
             return None
-        return _Holder(
-            label, lambda: {k: v for k, v in vars(value).items() if k[:2] != "__"}, _setter(value), True
-        )
+        return _Holder(label, functools.partial(_attributes, value), _setter(value), True)
     home = type(value).__module__
     if (
-        isinstance(value, nn.Module | flow.optim.Optimizer)
+        isinstance(value, nn.Module | flow.optim.Optimizer | private.LRScheduler)
         or home in ("types", "argparse")
         or home.startswith("libai.")
         or is_users_module(home)
@@ -250,8 +268,27 @@ def _describe(value: Any, label: str) -> _Holder | None:
     return None
 
 
+def _is_iterator(value: Any) -> bool:
+    return type(value).__module__ in ("builtins", "itertools") and isinstance(value, Iterator)
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name[:2] != "__"}
+
+
+def _describe_globals(table: dict[str, Any], names: tuple[str, ...]) -> _Holder:
+    def write(before: Mapping[str, Any]) -> None:
+        for name in set(names) - before.keys():
+            table.pop(name, None)
+        table.update(before)
+
+    return _Holder("", lambda: {name: table[name] for name in names if name in table}, write, True)
+
+
 def _setter(owner: Any) -> Callable[[Mapping[str, Any]], None]:
     def write(before: Mapping[str, Any]) -> None:
+        for name in _attributes(owner).keys() - before.keys():
+            delattr(owner, name)
         for name, value in before.items():
             if inspect.getattr_static(owner, name, _ABSENT) is not value:
                 setattr(owner, name, value)
@@ -278,13 +315,13 @@ def _describe_numpy_generator(value: Any, label: str) -> _Holder:
 
 
 def _describe_function(function: types.FunctionType) -> _Holder | None:
-    """What a function closes over, and its defaults. The global names that it reads are noted when it runs."""
+    """What a function closes over, its defaults and its attributes. Its global names are noted when it runs."""
     if not is_users_file(function.__code__.co_filename):
         return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
     def read() -> dict[str, Any]:
-        values = {"__defaults__": function.__defaults__}
+        values = {"__defaults__": function.__defaults__, **_attributes(function)}
         for name, cell in cells.items():
             with contextlib.suppress(ValueError):  # a cell that has no value yet
                 values[name] = cell.cell_contents
@@ -293,5 +330,6 @@ def _describe_function(function: types.FunctionType) -> _Holder | None:
     def write(before: Mapping[str, Any]) -> None:
         for name in cells.keys() & before.keys():
             cells[name].cell_contents = before[name]
+        _setter(function)({name: before[name] for name in before.keys() - cells.keys() - {"__defaults__"}})
 
     return _Holder("", read, write, True)
