@@ -73,9 +73,11 @@ def shapes_of_crossing_constants() -> list[tuple[int, ...]]:
     found = []
     for op in job.net.op if free else ():
         inputs = (blob.rpartition("/")[0] for blobs in op.user_conf.input.values() for blob in blobs.s)
-        for name in filter(free.__contains__, inputs):
+        for name in free.keys() & inputs:
             may_be_gathered = op.user_conf.op_type_name != "identity" and set(free[name].nd_sbp) != {"B"}
-            if may_be_gathered or ranks[name] != ranks[op.name]:
+            if op.user_conf.op_type_name == "repeat":  # for each micro-batch, the same memory again
+                free[op.name] = free[name]
+            elif may_be_gathered or ranks[name] != ranks[op.name]:
                 found.append(tuple(free[name].shape.dim))
     return found
 

@@ -96,13 +96,13 @@ def test_a_hook_on_any_part_runs_and_an_idle_one_changes_nothing(kind, cfg, fiel
                 np.testing.assert_allclose(dist.tton(found[key]), value, atol=1e-5, err_msg=name)
 
 
-def test_a_graph_names_the_hooks_that_it_skips(model):
-    expected = scores(model)
+def test_a_graph_runs_the_hooks(model):
+    without = scores(model)
     model.GPT_model.transformer.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output * 0)
     with logged(logging.WARNING) as warnings:
         found = GraphBase(model, is_train=False)(input_ids=placed(IDS))["prediction_scores"]
-    np.testing.assert_allclose(dist.tton(found), expected, atol=1e-5)
-    assert len(warnings) == 1 and "those on GPT_model.transformer.layers.0.mlp have no effect" in warnings[0]
+    np.testing.assert_allclose(dist.tton(found), scores(model), atol=1e-5)
+    assert not warnings and np.abs(scores(model) - without).max() > 0.1
 
 
 def test_positions_follow_the_cache(model):
