@@ -290,9 +290,8 @@ def test_a_bad_batch_is_named(kind, cfg, inputs, message):
         built(kind, cfg)(*map(placed, inputs))
 
 
-@pytest.mark.parametrize("key", ["global_mode", "auto_parallel"])
-def test_a_graph_option_that_is_not_available_is_named(key):
+def test_automatic_parallelism_is_refused_by_name():
     cfg = get_config("common/models/graph.py")
-    cfg.graph[key].enabled = True
-    with pytest.raises(ConfigError, match=f"graph.{key} is not available yet"):
+    cfg.graph.auto_parallel.enabled = True
+    with pytest.raises(ConfigError, match="graph.auto_parallel is not available.*libai plan"):
         models.build_graph(cfg, built(models.GPTForPreTraining, GPT))
