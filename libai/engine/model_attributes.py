@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from libai import parallel
+from libai.checkpoint.manifest import DTYPES
 from libai.layers.adopt import map_tensors
 from libai.layers.module_tensors import tensors_in
 from libai.runtime import flow, nn, private
@@ -29,8 +30,8 @@ _GLOBAL = "$global"  # a global tensor is stored as {_GLOBAL: its whole value}, 
 class ModelAttributes:
     """Notes the attributes of a newly built `model`. Its state is those that differ from then.
 
-    Followed are numbers, text and tensors without gradients, and lists and dicts of them. They may be attributes
-    of a module, or of a user's object that a module holds, such as a dataclass.
+    Followed are numbers, text, arrays and tensors without gradients, and lists and dicts of them. They may be
+    attributes of a module, or of a user's object that a module holds, such as a dataclass.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -105,6 +106,8 @@ def _attributes(owner: Any) -> dict[str, Any]:
 def _is_state(value: Any, depth: int = 3) -> bool:
     if isinstance(value, flow.Tensor):
         return not value.requires_grad and not isinstance(value, nn.Parameter)
+    if isinstance(value, np.ndarray):
+        return value.size <= _MOST_ITEMS and value.dtype in DTYPES.values()
     if type(value) in (list, tuple, dict):
         items = [*value, *value.values()] if isinstance(value, dict) else value
         return depth > 0 and len(value) <= _MOST_ITEMS and all(_is_state(item, depth - 1) for item in items)

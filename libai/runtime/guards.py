@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import oneflow as flow
 
 from libai.errors import Untraceable
@@ -17,6 +18,10 @@ _WRITING_OPERATORS = "__iadd__ __isub__ __imul__ __itruediv__ __ipow__ __setitem
 _VIEWS = """
     detach __getitem__ view view_as reshape reshape_as flatten unflatten squeeze unsqueeze t transpose permute swapaxes
     swapdims movedim narrow select split chunk unbind diagonal expand expand_as as_strided unfold to_local
+"""
+_BROADCASTING = """
+    __add__ __sub__ __mul__ __truediv__ __floordiv__ __mod__ __pow__ __lt__ __le__ __gt__ __ge__ __eq__ __ne__
+    __and__ __or__ __xor__ add sub mul div pow maximum minimum lt le gt ge eq ne logical_and logical_or logical_xor
 """
 _READS = "item tolist numpy __bool__ __float__ __int__ __index__ __array__"
 
@@ -85,4 +90,22 @@ def refusing_reads(is_users_file: Callable[[str], bool]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in (name for name in _READS.split() if hasattr(flow.Tensor, name)):
             stack.enter_context(replaced(flow.Tensor, name, reading(getattr(flow.Tensor, name))))
+        yield
+
+
+@contextlib.contextmanager
+def refusing_misfit_shapes() -> Iterator[None]:
+    """Inside, arithmetic on shapes that do not broadcast raises an error. In a trace, OneFlow would abort."""
+
+    def checking(op: Op) -> Op:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            np.broadcast_shapes(*(tuple(x.shape) for x in args if isinstance(x, flow.Tensor)))
+            return op(*args, **kwargs)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for owner in flow.Tensor, flow:
+            for name in (name for name in _BROADCASTING.split() if name in vars(owner)):
+                stack.enter_context(replaced(owner, name, checking(getattr(owner, name))))
         yield

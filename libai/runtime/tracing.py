@@ -20,7 +20,7 @@ from oneflow.nn.graph.proxy import ProxyModule, get_proxy_cls
 
 from libai.errors import Untraceable
 from libai.runtime import private
-from libai.runtime.guards import refusing_reads, refusing_writes
+from libai.runtime.guards import refusing_misfit_shapes, refusing_reads, refusing_writes
 from libai.runtime.patches import replaced
 
 GraphModule = nn.graph.GraphModule
@@ -222,6 +222,7 @@ class TracingGraph(nn.Graph):
             stack.enter_context(replaced(ProxyModule, "__call__", call_proxy))
             stack.enter_context(refusing_writes(state))
             stack.enter_context(refusing_reads(is_users_file))
+            stack.enter_context(refusing_misfit_shapes())
             yield
 
 

@@ -7,6 +7,7 @@ import itertools
 import numpy as np
 import oneflow as flow
 import pytest
+from omegaconf import OmegaConf
 from oneflow import nn
 
 from libai import parallel
@@ -14,6 +15,7 @@ from libai.checkpoint import Checkpointer
 from libai.engine.executors.eager import EagerExecutor
 from libai.engine.executors.update import run_update
 from libai.engine.model_attributes import ModelAttributes
+from libai.errors import ModelError
 from libai.layers.adopt import adopt
 from libai.layers.update import Update
 from libai.models.utils import GraphBase
@@ -25,6 +27,7 @@ COLLECTED = {}
 @dataclasses.dataclass
 class Record:
     calls: int = 0
+    counts: np.ndarray = dataclasses.field(default_factory=lambda: np.ones(2))
 
 
 class Block(nn.Module):
@@ -149,6 +152,8 @@ def cached_table(block, x):
     if block.length != 3:
         block.length, block.table = 3, (flow.arange(3).float(), x.detach().mean(0))
         block.register_buffer("unsaved", flow.arange(3).float(), persistent=False)
+    block.record.counts[0] += 1
+    x = x * float(block.record.counts[0])
     return counted_in_a_dataclass(block, x * block.table[0] + block.table[1] + block.unsaved)
 
 
@@ -191,6 +196,34 @@ def test_caches_and_records_come_back_from_a_checkpoint(tmp_path):
     Checkpointer(resumed, str(tmp_path), attributes=ModelAttributes(resumed)).load(str(tmp_path / "one"))
     assert resumed(2 * inputs())["loss"].item() == model(2 * inputs())["loss"].item()
     assert resumed.blocks[0].table[1].is_global and resumed.blocks[0].table[0].is_local
+
+
+def test_a_graph_follows_a_config_value_that_refers_to_another():
+    root = OmegaConf.create({"gain": 1.0, "model": {"gain": "${gain}"}})
+    section = root.model
+    model = fresh(lambda block, x: x * section.gain)
+    graph = GraphBase(model, is_train=False)
+    first, root.gain = graph(x=inputs())["loss"].item(), 3.0
+    assert first != graph(x=inputs())["loss"].item() == pytest.approx(model(inputs())["loss"].item())
+
+
+def test_shapes_that_do_not_fit_give_the_eager_error_in_a_graph():
+    with pytest.raises(RuntimeError, match="must match the size"):
+        GraphBase(fresh(lambda block, x: x * x[:, :2]), is_train=False)(x=inputs())
+
+
+def test_a_local_parameter_is_refused_with_the_call_to_write():
+    model = Net(buffers)
+    with pytest.raises(ModelError, match=r"adopt\(model\)"):
+        GraphBase(model, flow.optim.SGD(model.parameters(), lr=0.1))(x=inputs())
+
+
+def test_a_graph_takes_local_inputs():
+    expected, model = fresh(buffers), fresh(buffers)
+    GraphBase(model, flow.optim.SGD(model.parameters(), lr=0.1), grad_acc_steps=2)(x=inputs().to_local())
+    expected(inputs())["loss"].backward()
+    flow.optim.SGD(expected.parameters(), lr=0.1).step()
+    np.testing.assert_allclose(weights_of(model), weights_of(expected), atol=1e-6)
 
 
 def test_a_hook_can_be_removed():

@@ -20,7 +20,7 @@ from libai.models.contract import Outputs, as_outputs, with_reports
 from libai.runtime import flow, nn, private
 from libai.runtime.private import outside_the_trace
 from libai.runtime.tracing import making_global_tensors, shapes_of_crossing_constants, traced_ops
-from libai.utils.user_code import is_users_file, users_line
+from libai.utils.user_code import is_users_file, is_users_module, users_line
 
 if TYPE_CHECKING:
     from libai.engine.executors.graph_base import GraphBase
@@ -28,6 +28,17 @@ if TYPE_CHECKING:
 _RANDOM_OP = re.compile(
     "dropout|random_mask_like|uniform.*|normal|bernoulli|randperm|exponential|multinomial.*"
 )
+# What LiBai's own models take from `oneflow.nn`. These leave a split tensor as it is, or never get one.
+_HARMLESS_MODULES = {
+    nn.ModuleList,
+    nn.Sequential,
+    nn.Identity,
+    nn.Conv2d,
+    nn.ReLU,
+    nn.LeakyReLU,
+    nn.SiLU,
+    nn.Tanh,
+}
 _WRITING_OP = re.compile("embedding_renorm|assign.*")
 
 
@@ -44,7 +55,9 @@ class CompiledGraph:
         named = {f"{type(module).__name__}{number or ''}": module for number, module in enumerate(modules)}
         self._state = PythonState(named, ignored=self._variables.by_tensor)  # those are read anew at each run
         self._parameters = [*self._variables.by_tensor, *(gradients.owners if gradients is not None else ())]
-        graph.use_variables(modules, self._variables.by_tensor, _weights_that_stay(modules))
+        graph.use_variables(
+            modules, self._variables.by_tensor, _weights_that_stay(modules, graph.has_stock_build)
+        )
         if gradients is not None:
             graph.gradients = gradients
         self._filled: list[tuple[flow.Tensor, flow.Tensor]] = []  # each parameter, and its gradient's buffer
@@ -131,15 +144,24 @@ class CompiledGraph:
                     tensor.grad = None
 
 
-def _weights_that_stay(modules: list[nn.Module]) -> set[flow.Tensor]:
+def _weights_that_stay(modules: list[nn.Module], has_stock_build: bool) -> set[flow.Tensor]:
     """Most of a model: the weights that only a stock `Linear` owns, which multiplies by them where they lie."""
-    if parallel.get_tensor_parallel_size() > 1 and any(map(users_parts, modules)):
-        return (
-            set()
-        )  # a user's op may send back a gradient that is split otherwise, and the weight would follow it
     model = nn.ModuleList(modules)
+    if parallel.get_tensor_parallel_size() > 1 and not (has_stock_build and _has_only_our_ops(model)):
+        # Another op may send back a gradient that is split otherwise, and the weight would have to follow it.
+        return set()
     owners = Counter(p for module in model.modules() for p in private.parameter_table(module).values())
     return {m.weight for m in model.modules() if runs_as(m, Linear) and owners[m.weight] == 1}
+
+
+def _has_only_our_ops(model: nn.Module) -> bool:
+    def is_ours(module: nn.Module) -> bool:
+        functions = (x for x in vars(module).values() if callable(x) and not isinstance(x, nn.Module))
+        homes = (getattr(x, "__module__", None) or "" for x in functions)
+        is_known = type(module).__module__.startswith("libai.") or type(module) in _HARMLESS_MODULES
+        return is_known and not any(home and is_users_module(home) for home in homes)
+
+    return not users_parts(model) and all(map(is_ours, model.modules()))
 
 
 def _local_tensors_made_global(enabled: bool) -> contextlib.AbstractContextManager:

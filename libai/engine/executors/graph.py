@@ -159,6 +159,8 @@ def join_rows(name: str, batches: Sequence[Mapping[str, Any]]) -> Any:
         return first
     if len(shapes := {tuple(getattr(part, "shape", ())) for part in parts}) > 1 or not first.ndim:
         raise Untraceable(f"the field {name!r} has the shapes {sorted(shapes)} within one update")
+    if first.is_local:
+        return flow.cat(parts)
     local = flow.cat([x.to_local() for x in parts]) if shards.local_slices(first) else first.to_local()  # type: ignore[union-attr]
     return shards.from_local(
         local, (len(parts) * first.shape[0], *first.shape[1:]), first.placement, first.sbp
@@ -169,6 +171,8 @@ def split_rows(joined: Any, count: int) -> list[Any]:
     """The inverse of `join_rows`."""
     if count == 1 or not isinstance(joined, flow.Tensor):
         return [joined] * count
+    if joined.is_local:
+        return list(joined.chunk(count))
     local, shape = joined.to_local(), (joined.shape[0] // count, *joined.shape[1:])
     parts = local.chunk(count) if shards.local_slices(joined) else [local] * count
     return [shards.from_local(part, shape, joined.placement, joined.sbp) for part in parts]

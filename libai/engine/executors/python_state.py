@@ -22,6 +22,7 @@ from typing import Any
 
 import numpy as np
 from omegaconf import Container, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from libai.errors import Untraceable
 from libai.runtime import flow, nn, patches, private
@@ -235,7 +236,7 @@ def _describe(value: Any, label: str) -> _Holder | None:
     if isinstance(value, dict | list | tuple | set | deque | np.ndarray):
         return _describe_container(value, label)
     if isinstance(value, Container):
-        return _Holder(label, lambda: {"": repr(OmegaConf.to_container(value))})
+        return _Holder(label, lambda: {"": _describe_config(value)})
     if isinstance(value, random.Random):
         return _Holder(label, lambda: {"": value.getstate()}, lambda before: value.setstate(before[""]))
     if isinstance(value, np.random.RandomState | np.random.Generator):
@@ -266,6 +267,13 @@ def _describe(value: Any, label: str) -> _Holder | None:
             label, lambda: {name: getattr(value, name, None) for name in slots}, _setter(value), True
         )
     return None
+
+
+def _describe_config(config: Container) -> str:
+    try:
+        return repr(OmegaConf.to_container(config, resolve=True))  # it may refer to values outside itself
+    except OmegaConfBaseException:
+        return repr(OmegaConf.to_container(config))
 
 
 def _is_iterator(value: Any) -> bool:
