@@ -5,6 +5,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from libai.config import configurable
+from libai.kernels.ops import arange
 from libai.layers import (
     AttnMaskType,
     Dropout,
@@ -47,8 +48,11 @@ class GPTEmbedding(nn.Module):
         self.position_embeddings = position_table(max_seq_length, hidden_size, init_method, amp_enabled)
         self.dropout = Dropout(embedding_dropout_prob)
 
-    def forward(self, input_ids: flow.Tensor, positions: flow.Tensor | None = None) -> flow.Tensor:
+    def forward(self, input_ids: flow.Tensor, positions: flow.Tensor | int | None = None) -> flow.Tensor:
+        """`positions` are [batch or 1, length], or the position of the first token. By default that is 0."""
         check_ids(input_ids, self.max_seq_length, f"max_seq_length={self.max_seq_length}")
+        if isinstance(positions, int):
+            positions = arange(input_ids.shape[1], input_ids).unsqueeze(0) + positions if positions else None
         placed = position_rows(self.position_embeddings, input_ids, positions)
         return self.dropout(self.token_embeddings(input_ids) + placed)
 

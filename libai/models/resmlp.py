@@ -5,9 +5,17 @@ from typing import Any
 
 from libai.config import configurable
 from libai.layers import MLP, DropPath, Linear
+from libai.layers.class_loss import class_loss
 from libai.layers.parameters import create_parameter
 from libai.models.utils.heads import class_head
-from libai.models.utils.image_classifier import INIT, ImageClassifier, Size, checked_arguments, whole_patches
+from libai.models.utils.image_classifier import (
+    INIT,
+    BlockList,
+    ImageClassifier,
+    Size,
+    checked_arguments,
+    whole_patches,
+)
 from libai.parallel import sharding
 from libai.runtime import flow, nn
 
@@ -76,9 +84,9 @@ class ResMLP(ImageClassifier):
     ) -> None:
         super().__init__()
         self.settings = checked_arguments(locals())
-        self.num_classes, self.num_features = num_classes, embed_dim
+        self.num_classes, self.embed_dim, self.num_features = num_classes, embed_dim, embed_dim
         self.patch_embed = whole_patches(img_size, patch_size, in_chans, embed_dim)
-        self.blocks = nn.ModuleList(
+        self.blocks = BlockList(
             ResMLPBlock(
                 embed_dim, self.patch_embed.num_patches, drop_rate, drop_path_rate, init_scale, layer_idx
             )
@@ -86,7 +94,7 @@ class ResMLP(ImageClassifier):
         )
         self.norm = Affine(embed_dim, layer_idx=-1)
         self.head = class_head(embed_dim, num_classes, INIT, "num_classes")
-        self.loss_func = loss_func
+        self.loss_func = class_loss if loss_func is None else loss_func
 
     def forward_features(self, x: flow.Tensor) -> flow.Tensor:
         """The last block's output, [batch, patches, embed_dim]."""

@@ -1,6 +1,5 @@
 """The vision transformer: image patches and a class token through pre-norm blocks."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +7,11 @@ from omegaconf import DictConfig
 
 from libai.config import configurable, instantiate
 from libai.errors import ConfigError
-from libai.layers import Dropout, LayerNorm, Linear, PatchEmbedding, TransformerLayer
-from libai.layers.class_loss import check_problem_type
-from libai.layers.initializers import initialize
+from libai.layers import Dropout, LayerNorm, PatchEmbedding, TransformerLayer
+from libai.layers.class_loss import check_problem_type, class_loss
 from libai.layers.parameters import create_parameter
 from libai.models.utils.heads import class_head, class_outputs
+from libai.models.utils.image_classifier import BlockList, init_weights
 from libai.models.utils.keywords import arguments_in, keywords_from
 from libai.models.utils.sequences import token_at
 from libai.models.utils.weight_init import init_method_normal
@@ -63,7 +62,7 @@ class VisionTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.settings = arguments_in(locals())
-        self.img_size, self.num_classes = img_size, num_classes
+        self.img_size, self.num_classes, self.embed_dim = img_size, num_classes, embed_dim
         init = init_method_normal(0.02)
         self.patch_embed = patches = PatchEmbedding(img_size, patch_size, in_chans, embed_dim)
         if any(size % patch for size, patch in zip(patches.img_size, patches.patch_size, strict=True)):
@@ -73,7 +72,7 @@ class VisionTransformer(nn.Module):
         self.cls_token = create_parameter((1, 1, embed_dim), init, 0)
         self.pos_embed = create_parameter((1, patches.num_patches + 1, embed_dim), init, 0)
         self.pos_drop = Dropout(drop_rate)
-        self.blocks = nn.ModuleList(
+        self.blocks = BlockList(
             TransformerLayer(
                 embed_dim,
                 int(embed_dim * mlp_ratio + 1e-6),  # a ratio such as 48 / 11 is not exact
@@ -92,6 +91,8 @@ class VisionTransformer(nn.Module):
         self.norm = LayerNorm(embed_dim, layernorm_eps, layer_idx=-1)
         self.head = class_head(embed_dim, num_classes, init, "num_classes")
         self.loss_func, self.problem_type = loss_func, check_problem_type(problem_type, num_classes)
+        if loss_func is None and problem_type is None:
+            self.loss_func = class_loss  # for a subclass's own `forward` to call
 
     @classmethod
     def from_config(cls, cfg: DictConfig) -> dict[str, Any]:
@@ -99,16 +100,8 @@ class VisionTransformer(nn.Module):
         return {**keywords, "loss_func": instantiate(keywords.get("loss_func"))}
 
     def _init_weights(self, module: nn.Module) -> None:
-        """For `model.apply`: the usual start of a ViT's linear layers and norms, the same on any layout."""
-        if isinstance(module, Linear | nn.Linear):
-            fill_weight = functools.partial(nn.init.trunc_normal_, std=0.02)
-        elif isinstance(module, LayerNorm | nn.LayerNorm):
-            fill_weight = functools.partial(nn.init.constant_, val=1.0)
-        else:
-            return
-        for parameter, fill in (module.weight, fill_weight), (module.bias, nn.init.zeros_):
-            if parameter is not None:
-                initialize(parameter, fill)
+        """For `model.apply`."""
+        init_weights(module)
 
     def no_weight_decay(self) -> set[str]:
         """The parameters that ViT recipes leave out of weight decay. Name them in `optim.params.overrides`."""
@@ -128,7 +121,7 @@ class VisionTransformer(nn.Module):
 
     def forward(self, images: flow.Tensor, labels: flow.Tensor | None = None) -> dict[str, flow.Tensor]:
         scores = self.forward_head(self.forward_features(images))
-        if self.loss_func is None:
+        if self.loss_func is None or self.loss_func is class_loss:
             return class_outputs(scores, labels, self.training, self.problem_type)
         if labels is None or not self.training:
             return {"prediction_scores": scores}

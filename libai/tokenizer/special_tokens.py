@@ -57,11 +57,19 @@ class SpecialTokens:
 
     @property
     def start_token(self) -> str | None:
-        return self.bos_token or self.cls_token
+        return vars(self).get("start_token") or self.bos_token or self.cls_token
+
+    @start_token.setter
+    def start_token(self, token: str | None) -> None:
+        vars(self)["start_token"] = token
 
     @property
     def end_token(self) -> str | None:
-        return self.eos_token or self.sep_token or self.eod_token
+        return vars(self).get("end_token") or self.eos_token or self.sep_token or self.eod_token
+
+    @end_token.setter
+    def end_token(self, token: str | None) -> None:
+        vars(self)["end_token"] = token
 
     @property
     def additional_special_tokens_ids(self) -> list[int]:

@@ -207,10 +207,10 @@ class PreTrainedTokenizer(SpecialTokens):
         Unless `placement` and `sbp` say otherwise, a global tensor is broadcast over the first stage, on `device`.
         "cuda" means the run's device.
         """
-        if return_tensors not in (None, "np", "of") or (is_global and return_tensors != "of"):
-            raise ConfigError(
-                f"return_tensors={return_tensors!r} must be None, 'np' or 'of', and 'of' if is_global is set."
-            )
+        if return_tensors not in (None, "np", "of"):
+            raise ConfigError(f"return_tensors={return_tensors!r} must be None, 'np' or 'of'.")
+        if is_global and return_tensors != "of":
+            logger.warning("is_global has no effect, because return_tensors is not 'of'.")
         if return_tensors is None:
             return token_ids
         if len(lengths := {len(row) for row in token_ids if isinstance(row, Sequence)}) > 1:
@@ -275,6 +275,9 @@ class PreTrainedTokenizer(SpecialTokens):
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if isinstance(ids, int):
             return self._token(ids)
+        ids = list(ids)
+        if ids and isinstance(ids[0], list | tuple):
+            raise DataError("The ids are a batch of rows. Decode one row at a time, such as ids[0].")
         skipped = self._skipped_ids() if skip_special_tokens else set()
         return [self._token(int(index)) for index in ids if int(index) not in skipped]
 

@@ -82,6 +82,10 @@ class BertTokenizer(FastTokenizer):
         return self.backend.get_vocab(with_added_tokens=False)
 
     @cached_property
+    def ids_to_tokens(self) -> dict[int, str]:
+        return {index: token for token, index in self.vocab.items()}
+
+    @cached_property
     def _continuations(self) -> dict[int, int]:
         return chinese.continuation_ids(self.vocab)
 

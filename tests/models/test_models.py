@@ -295,3 +295,11 @@ def test_automatic_parallelism_is_refused_by_name():
     cfg.graph.auto_parallel.enabled = True
     with pytest.raises(ConfigError, match="graph.auto_parallel is not available.*libai plan"):
         models.build_graph(cfg, built(models.GPTForPreTraining, GPT))
+
+
+def test_gpt_embeddings_take_the_length_of_the_past():
+    embed = built(models.GPTModel, GPT).embeddings
+    ids = placed(np.array([[1, 2, 3, 4]]))
+    whole = dist.tton(embed(ids, 0))
+    assert_close(dist.tton(embed(ids[:, 2:], 2)), whole[:, 2:])
+    assert_close(dist.tton(embed(ids)), whole)

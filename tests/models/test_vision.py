@@ -240,3 +240,32 @@ def test_the_published_swin_tiny():
     theirs = [-0.182506, 0.095892, 0.149477, 0.204251, 0.127248]
     np.testing.assert_allclose(scores(model, dict(images=image))[0, :5], theirs, atol=1e-4)
     assert (model.pretrained.new, model.pretrained.unused) == ((), ())
+
+
+VIT = dict(img_size=8, patch_size=4, embed_dim=6, depth=2, num_classes=5)
+
+
+@pytest.mark.parametrize("model_class, settings", [*MODELS, (models.VisionTransformer, VIT)])
+def test_a_subclass_can_call_the_default_loss_and_initialise_again(model_class, settings):
+    model, labels = model_class(**settings, drop_path_rate=0.0), placed(np.array([4, 0, 2]))
+    with flow.no_grad():
+        model.head.bias.fill_(1.0)
+    model.apply(model._init_weights)
+    assert not parallel.tton(model.head.bias).any() and model.embed_dim == 6
+    own = model.loss_func(model.forward_head(model.forward_features(placed(IMAGES))), labels)
+    (usual,) = model(placed(IMAGES), labels).values()
+    assert parallel.tton(own) == parallel.tton(usual)
+
+
+def test_the_blocks_can_be_called_as_a_whole_also_in_a_graph():
+    class Whole(models.ResMLP):
+        def forward_features(self, x):
+            return self.blocks(self.patch_embed(x))
+
+    usual, whole = models.ResMLP(**RESMLP, init_scale=1.0).eval(), Whole(**RESMLP).eval()
+    whole.load_state_dict(usual.state_dict())
+    graph = utils.GraphBase(whole, is_train=False)
+    graph.required = True
+    for each in whole, graph:
+        found = parallel.tton(each(images=placed(IMAGES))["prediction_scores"])
+        np.testing.assert_allclose(found, scores(usual, dict(images=IMAGES)), atol=1e-6)

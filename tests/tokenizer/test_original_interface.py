@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from libai.config import get_config
-from libai.errors import ConfigError
+from libai.errors import ConfigError, DataError
 from libai.tokenizer import BertTokenizer, GPT2Tokenizer, T5Tokenizer, build_tokenizer, tokenization_bert
 from libai.tokenizer.tokenization_base import PreTrainedTokenizer
 from libai.utils import distributed as dist
@@ -107,3 +107,18 @@ def test_t5s_data_config_takes_either_kind_of_vocabulary(tmp_path):
     )
     assert tokenizer.additional_special_tokens == [f"<extra_id_{i}>" for i in range(100)]
     assert tokenizer.additional_special_tokens_ids == list(range(size + 2, size + 102))
+
+
+def test_start_and_end_tokens_can_be_assigned():
+    made = Letters(bos_token="b")
+    assert (made.start_token_id, made.end_token_id) == (1, 2)
+    made.start_token, made.end_token = "d", "e"
+    assert (made.start_token_id, made.end_token_id) == (3, 4)
+
+
+def test_is_global_without_tensors_warns_and_a_batch_is_not_decoded():
+    with logged() as log:
+        assert Letters().encode("ab", is_global=True) == [0, 1]
+    assert log == ["is_global has no effect, because return_tensors is not 'of'."]
+    with pytest.raises(DataError, match="one row at a time"):
+        Letters().decode([[0, 1]])

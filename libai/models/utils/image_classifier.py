@@ -1,5 +1,6 @@
-"""What Swin, SwinV2 and ResMLP share: their patches, and what `forward` returns."""
+"""What the image classifiers share: their patches, their lists of blocks, and what `forward` returns."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ from omegaconf import DictConfig
 
 from libai.config import instantiate
 from libai.errors import ConfigError
-from libai.layers import PatchEmbedding
+from libai.layers import LayerNorm, Linear, PatchEmbedding
 from libai.layers.class_loss import class_loss
+from libai.layers.initializers import initialize
 from libai.models.utils.keywords import arguments_in, keywords_from
 from libai.models.utils.weight_init import init_method_normal
 from libai.parallel import sharding
@@ -42,6 +44,28 @@ def whole_patches(
     return patches
 
 
+class BlockList(nn.ModuleList):
+    """A `ModuleList` that can also be called, which runs its blocks in turn as a `Sequential` does."""
+
+    def forward(self, x: flow.Tensor) -> flow.Tensor:
+        for block in self:
+            x = block(x)
+        return x
+
+
+def init_weights(module: nn.Module) -> None:
+    """The usual start of a linear layer or a norm, the same on any layout. Other modules are left as they are."""
+    if isinstance(module, Linear | nn.Linear):
+        fill_weight = functools.partial(nn.init.trunc_normal_, std=0.02)
+    elif isinstance(module, LayerNorm | nn.LayerNorm):
+        fill_weight = functools.partial(nn.init.constant_, val=1.0)
+    else:
+        return
+    for parameter, fill in (module.weight, fill_weight), (module.bias, nn.init.zeros_):
+        if parameter is not None:
+            initialize(parameter, fill)
+
+
 class ImageClassifier(nn.Module):
     """A subclass sets `loss_func`, and defines `forward_features(images)` and `forward_head(features)`."""
 
@@ -53,6 +77,10 @@ class ImageClassifier(nn.Module):
         keywords = keywords_from(cfg, model_class)
         return {**keywords, "loss_func": instantiate(keywords.get("loss_func"))}
 
+    def _init_weights(self, module: nn.Module) -> None:
+        """For `model.apply`."""
+        init_weights(module)
+
     def forward(self, images: flow.Tensor, labels: flow.Tensor | None = None) -> dict[str, flow.Tensor]:
         """`images` is [batch, channels, height, width], and `labels` are class numbers or probabilities.
 
@@ -61,6 +89,6 @@ class ImageClassifier(nn.Module):
         scores = self.forward_head(self.forward_features(images))
         if labels is None or not self.training:
             return {"prediction_scores": scores}
-        if self.loss_func is None:
+        if self.loss_func is None or self.loss_func is class_loss:
             return {"losses": class_loss(scores, labels)}
         return {"losses": self.loss_func(scores, sharding.to_stage(labels, -1))}

@@ -8,6 +8,7 @@ from libai import kernels
 from libai.errors import ConfigError
 from libai.kernels.ops import arange
 from libai.layers import MLP, Dropout, DropPath, Linear
+from libai.layers.class_loss import class_loss
 from libai.layers.dropout import dropout_key
 from libai.layers.parameters import create_parameter
 from libai.models.utils.heads import class_head
@@ -184,10 +185,10 @@ class SwinFrame(ImageClassifier):
                 downsample = PatchMerging(grid, dim, settings.norm_layer, norm_first, layer_idx)
                 grid, dim = (grid[0] // 2, grid[1] // 2), 2 * dim
             self.layers.append(Stage(blocks, downsample))
-        self.num_features = dim
+        self.embed_dim, self.num_features = settings.embed_dim, dim
         self.norm = _output_norm(dim, settings, -1)
         self.head = class_head(dim, settings.num_classes, INIT, "num_classes")
-        self.loss_func = settings.loss_func
+        self.loss_func = class_loss if settings.loss_func is None else settings.loss_func
 
     def forward_features(self, x: flow.Tensor) -> flow.Tensor:
         """The mean of the last stage's normalised tokens, [batch, num_features]."""
