@@ -7,7 +7,14 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf, TupleConfig
 
-from libai.config.names import ConfigImportError, display_name, import_path, locate, parameters
+from libai.config.names import (
+    ConfigImportError,
+    display_name,
+    import_path,
+    locate,
+    parameters,
+    takes_any_keyword,
+)
 from libai.config.nodes import as_config, config_errors, is_call, join, key_of, list_like, nearest
 from libai.config.override_values import spells_number_or_boolean
 from libai.errors import ConfigError
@@ -61,6 +68,21 @@ def instantiate(cfg: Any, /, **kwargs: Any) -> Any:
                 f"{display_name(target)} failed ({error}), and {listed}. Remove the quotes if a number is meant."
             ) from error
         raise
+
+
+def instantiate_offering(cfg: Any, offered: Mapping[str, Any], /, **kwargs: Any) -> Any:
+    """`instantiate(cfg, **kwargs)`, again with `offered` if the target takes any keyword and fails for lack of one.
+
+    A signature does not tell whether `**kwargs` go on to something that needs these values or that refuses them.
+    """
+    try:
+        return instantiate(cfg, **kwargs)
+    except (TypeError, KeyError) as error:
+        absent = {name: value for name, value in offered.items() if name not in kwargs and name not in cfg}
+        is_missed = any(repr(name) in str(error) for name in absent)
+        if not is_missed or not takes_any_keyword(resolve_target(cfg["_target_"])):
+            raise
+    return instantiate(cfg, **kwargs, **absent)
 
 
 def resolve_target(target: Any, where: str = "") -> Callable[..., Any]:

@@ -10,11 +10,12 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from libai import models, optim, parallel, scheduler
+from libai import models, optim, parallel
 from libai.checkpoint import Checkpointer
 from libai.checkpoint.hooks import restore_hook
 from libai.config import instantiate, try_get_key
 from libai.config.check import with_defaults
+from libai.config.instantiate import instantiate_offering
 from libai.data import DistTensorData, Instance
 from libai.data.classes import match_classes
 from libai.data.seeding import seed_generators
@@ -315,7 +316,8 @@ class DefaultTrainer(TrainerBase):
     @classmethod
     def build_lr_scheduler(cls, cfg: DictConfig, optimizer: Any) -> Any:
         node = schedule_config(cfg)
-        return None if node is None else scheduler.build_lr_scheduler(node, optimizer)
+        lengths = dict(max_iter=cfg.train.get("train_iter"), warmup_iter=cfg.train.get("warmup_iter", 0))
+        return None if node is None else instantiate_offering(node, lengths, optimizer=optimizer)
 
     @classmethod
     def build_train_loader(cls, cfg: DictConfig, tokenizer: Any = None) -> tuple[Any, Any, Any]:

@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 
 from libai.config import try_get_key
 from libai.config.instantiate import resolve_target
-from libai.config.names import parameters
+from libai.config.names import parameters, takes_any_keyword
 from libai.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -50,14 +50,18 @@ def _resolve_schedule(cfg: DictConfig) -> None:
         return
     if node is not train.scheduler and train.scheduler is not None:
         logger.info("The top-level lr_scheduler is used, and train.scheduler is not.")
-    takes = parameters(resolve_target(node["_target_"]))
+    takes = parameters(target := resolve_target(node["_target_"]))
     for key, value in ("max_iter", train.train_iter), ("warmup_iter", train.warmup_iter):
         if key in takes and node.get(key) is None:
             node[key] = value
         elif key in takes and node[key] != value:
-            logger.info("The schedule's own %s=%s is used, not the run's %s.", key, node[key], value)
+            # Configs for the original LiBai hold a 0 here as a placeholder, which it would overwrite.
+            level = logging.WARNING if value and not node[key] else logging.INFO
+            message = "The schedule's own %s=%s is used, not the run's %s. Set it to None for the run's."
+            logger.log(level, message, key, node[key], value)
     if train.warmup_iter and "warmup_iter" not in takes:
-        logger.warning("train.warmup_ratio has no effect: the schedule takes no warmup_iter.")
+        effect = "may have no effect" if takes_any_keyword(target) else "has no effect"
+        logger.warning("train.warmup_ratio %s: the schedule has no parameter warmup_iter.", effect)
     if node.get("milestones") is not None:
         node.milestones = tuple(
             int(round(m * train.train_iter, 9)) if 0 < m < 1 else m for m in node.milestones

@@ -7,8 +7,8 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from libai.config import instantiate, try_get_key
-from libai.config.instantiate import resolve_target
+from libai.config import try_get_key
+from libai.config.instantiate import instantiate_offering, resolve_target
 from libai.config.names import parameters, takes_any_keyword
 from libai.config.nodes import is_call, unresolved
 from libai.data.build import needs_sample_count
@@ -51,7 +51,7 @@ def build_loader(cfg: DictConfig, node: Any, key: str, tokenizer: Any, training:
             logger.warning("%s.%s=%s gives way to the run's own value, %s.", key, name, node[name], value)
     # A test set's `name` is for its results, and no builder needs to know of it.
     results_name = None if training or _takes(node, "name") else node.pop("name", None)
-    loader = instantiate(node, _recursive_=False, **given)
+    loader = instantiate_offering(node, offered, _recursive_=False, **given)
     if results_name is not None:
         loader.name = str(results_name)
     return loader

@@ -12,6 +12,8 @@ from libai.data.data_utils import get_indexed_dataset
 from libai.data.datasets import BertDataset, GPT2Dataset
 from libai.engine import DefaultTrainer
 from libai.errors import ConfigError
+from libai.runtime import flow
+from libai.scheduler import WarmupCosineLR
 from libai.tokenizer import BertTokenizer, CharTokenizer
 from tests.data.token_files import write
 from tests.logs import logged
@@ -112,3 +114,36 @@ def test_chinese_words_are_masked_whole_and_read_as_plain_characters(tmp_path):
     ]
     assert tokens("chinese", "bert-cn-wwm", "input_ids") == plain
     assert tokens("english", "bert-cn-wwm", "input_ids") == tokens("english", "bert", "input_ids")
+
+
+def test_a_builder_that_passes_its_keywords_on_gets_the_runs_values():
+    def passing_on(dataset, **kwargs):
+        return build_nlp_train_loader(dataset, num_workers=0, **kwargs)
+
+    def refusing(dataset, **kwargs):
+        return build_nlp_train_loader(dataset, train_batch_size=1, num_workers=0, **kwargs)
+
+    for builder, size in (passing_on, 2), (refusing, 1):
+        cfg = config(train=LazyCall(builder)(dataset=[LazyCall(Tokenized)(tokenizer=None)]))
+        assert DefaultTrainer.build_train_loader(cfg)[0].batch_size == size
+
+
+def test_a_schedule_that_passes_its_keywords_on_gets_the_runs_length():
+    def rates(schedule):
+        cfg = config()
+        cfg.train.update(warmup_ratio=0.4, scheduler=None)
+        cfg.train.scheduler = schedule
+        with logged(logging.WARNING) as warnings:
+            DefaultTrainer.auto_scale_hyperparams(cfg, None)
+        optimizer = flow.optim.SGD(flow.nn.Linear(1, 1).parameters(), lr=1.0)
+        scheduler, found = DefaultTrainer.build_lr_scheduler(cfg, optimizer), []
+        for _ in range(5):
+            found.append(optimizer.param_groups[0]["lr"])
+            scheduler.step()
+        return found, " ".join(warnings)
+
+    usual, warnings = rates(LazyCall(WarmupCosineLR)(warmup_factor=0.0))
+    assert usual[0] == 0 and not warnings
+    assert rates(LazyCall(lambda **kwargs: WarmupCosineLR(**kwargs))(warmup_factor=0.0))[0] == usual
+    cold, warnings = rates(LazyCall(WarmupCosineLR)(warmup_factor=0.0, warmup_iter=0))
+    assert cold[0] == 1 and "own warmup_iter=0 is used, not the run's 2" in warnings
