@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -79,6 +79,8 @@ class Checkpointer:
                 f"chunk_bytes is {chunk_bytes!r}. Give a whole number from 8 to {MAX_CHUNK_BYTES}."
             )
         self.allow_missing = _patterns(allow_missing)
+        # Whether loading also gives the model the attributes that changed in training, as scoring needs.
+        self.loads_attributes = False
         self.checkpointables: dict[str, Any] = {}
         for name, obj in checkpointables.items():
             if obj is not None:
@@ -102,19 +104,27 @@ class Checkpointer:
             history_of(obj, self.model)  # what changes from now on is saved
         self.checkpointables[name] = obj
 
-    def claim(self, *, resume: bool) -> None:
-        """Take the folder for this run. Refused if a live run has it, or a fresh run finds it used."""
+    def claim(self, *, resume: bool, leaving: Collection[str] = ()) -> None:
+        """Take the folder for this run. Refused if a live run has it, or a fresh run finds it used.
+
+        `leaving` names the entries that the caller will move away before the first save.
+        """
         self._join()
         catalog = self._folder()
 
         def take() -> None:
             self._claim = self._claim or claim(catalog.store)
-            if not resume:
+            if not resume and not leaving:
                 first_write.announce(self.save_dir)
             catalog.scan()
-            if catalog.records and not resume:
+            staying = [
+                name
+                for name, record in catalog.records.items()
+                if name not in leaving and not (record.damage and LAST in leaving and name == catalog.last())
+            ]
+            if staying and not resume:
                 raise CheckpointError(
-                    f"{catalog.store.show()} already holds checkpoints, such as {max(catalog.records)}. Pass "
+                    f"{catalog.store.show()} already holds checkpoints, such as {max(staying)}. Pass "
                     "--resume to continue that run, or set another `train.checkpointer.save_dir`."
                 )
 
@@ -134,6 +144,7 @@ class Checkpointer:
             # Scripts often pass `save_to_disk=is_main_process()`, yet every rank has shards to write.
             self._saves = any(gather(lambda: self._save_to_disk))
             on_main(lambda: first_write.announce(self.save_dir))
+            first_write.announce(self.save_dir)  # The other ranks' turn, now that rank 0 has made room.
         if not self._saves:
             return
         if not self._claimed:
@@ -180,7 +191,9 @@ class Checkpointer:
         self._join()
         started, own = time.monotonic(), protocol_of(self.save_dir) in (None, protocol_of(path))
         store = together(lambda: open_store(path, self._storage_options if own else None))
-        extra = loading.load(store, self._objects(), checkpointables, self.allow_missing)
+        extra = loading.load(
+            store, self._objects(), checkpointables, self.allow_missing, self.loads_attributes
+        )
         weights_only = checkpointables is not None and len(checkpointables) == 0
         if "iteration" in extra and not weights_only:
             extra["iter"] = extra["iteration"] + 1

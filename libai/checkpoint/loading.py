@@ -65,7 +65,11 @@ def _label_names(manifest: Manifest, restoration: Restoration) -> list[str] | No
 
 
 def load(
-    store: Store, objects: Mapping[str, Any], names: Sequence[str] | None, allow_missing: Sequence[str]
+    store: Store,
+    objects: Mapping[str, Any],
+    names: Sequence[str] | None,
+    allow_missing: Sequence[str],
+    attributes: bool = False,
 ) -> dict[str, Any]:
     """Restore the model and the objects in `names` (None for all), and return the extras. Collective."""
 
@@ -74,6 +78,8 @@ def load(
         restoration = Restoration(manifest, store.show(), objects, allow_missing)
         for name in _chosen(manifest, store.show(), objects, names):
             restoration.add(name)
+        if attributes:
+            restoration.add_model_attributes()
         extra = restoration.decode(manifest.extra)
         reader = Reader(store, manifest, local_shards(restoration.targets))
         reader.verify()

@@ -15,6 +15,7 @@ from libai import parallel
 from libai.checkpoint import tree
 from libai.checkpoint.manifest import DTYPES, Manifest
 from libai.checkpoint.memory import FLOW_DTYPES
+from libai.checkpoint.model_attributes import ModelAttributes
 from libai.checkpoint.optimizers import OptimizerRestoration, describe_optimizer
 from libai.checkpoint.weights import match_weights, names_by_tensor, unwrapped
 from libai.errors import CheckpointError
@@ -98,6 +99,15 @@ class Restoration:
                 tree.encode(obj.state_dict(), name, present)
             state = self.decode(saved["state"], self.lying_like_a_parameter(present))
             self._steps.append(lambda: obj.load_state_dict(state))
+
+    def add_model_attributes(self) -> None:
+        """What a trainer saw change on the model, such as an annealed scale, without the rest of its state."""
+        state = self._saved.get("trainer", {}).get("state")
+        changed = self.decode(state.get("model_attributes", {})) if isinstance(state, dict) else {}
+        # Whether a layer is in training mode is for the caller to say.
+        kept = {name: value for name, value in changed.items() if name.rpartition(".")[2] != "training"}
+        if kept:
+            self._steps.append(lambda: ModelAttributes(self.objects["model"]).load_state_dict(kept))
 
     def _buffers_made_in_training(self, model: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:
         """A user's `forward` may register a buffer when it first runs, so that a newly built model lacks it."""

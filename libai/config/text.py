@@ -1,6 +1,6 @@
 """Reading and replacing small text files, such as configs and results."""
 
-import os
+import secrets
 from pathlib import Path
 
 from libai.errors import ConfigError
@@ -22,7 +22,7 @@ def read_text(path: Path) -> str:
 
 def write_text(path: Path, text: str) -> None:
     """Replace `path` in one step, so that a crash leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

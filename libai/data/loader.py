@@ -18,9 +18,16 @@ from libai.data.structures import DistTensorData, Instance
 from libai.data.workers import map_in_workers
 from libai.errors import ConfigError, DataError
 from libai.runtime import flow
+from libai.utils import progress
 from libai.utils.checks import check_count
 
 logger = logging.getLogger(__name__)
+
+
+def _noted(batch: Instance) -> Instance:
+    """A loop of the user's own reports no updates, so its batches tell the launcher that it is not stuck."""
+    progress.note("worked")
+    return batch
 
 
 def trivial_batch_collator(batch: Sequence[Instance]) -> Instance:
@@ -91,7 +98,7 @@ class Loader:
             results = map_in_workers(self._load, jobs, self.num_workers, self.worker_init_fn)
         else:
             results = map(self._load, jobs)
-        return (batch for batches in results for batch in batches)
+        return (_noted(batch) for batches in results for batch in batches)
 
     def _train_jobs(self) -> Iterator[_Job]:
         sampler, micro, whole = self.batch_sampler, self.batch_size, self.global_batch_size

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from libai import models, optim, parallel
 from libai.checkpoint import Checkpointer
 from libai.checkpoint.hooks import restore_hook
+from libai.checkpoint.model_attributes import ModelAttributes
 from libai.config import instantiate, try_get_key
 from libai.config.check import with_defaults
 from libai.config.instantiate import instantiate_offering
@@ -26,7 +27,6 @@ from libai.engine.hooks.evaluating import TextSample
 from libai.engine.hooks.measuring import OpProfile, PipelineTrace, ResourceMeter
 from libai.engine.hooks.saving import SaveOnTerminate
 from libai.engine.length import resolve_length, schedule_config
-from libai.engine.model_attributes import ModelAttributes
 from libai.engine.model_checks import check_model, check_training_memory
 from libai.engine.plan import RunPlan
 from libai.engine.planning import apply_plan, plan_for
@@ -74,7 +74,9 @@ class DefaultTrainer(TrainerBase):
 
     def __init__(self, cfg: DictConfig) -> None:
         super().__init__()
-        self.cfg, plan = with_defaults(cfg), plan_for(cfg)
+        self.cfg, self._start = with_defaults(cfg), start_of(cfg)
+        self._start.cancel_commit_at_exit()
+        plan = plan_for(cfg)
         apply_plan(plan, cfg)
         self.global_batch_size = plan.global_batch_size
 
@@ -83,7 +85,6 @@ class DefaultTrainer(TrainerBase):
         self.train_loader, *held_out = self.build_train_loader(cfg, self.tokenizer)
         self.test_loader = [loader for loader in held_out if loader is not None]
         self.test_loader += self.build_test_loader(cfg, self.tokenizer)
-        self._start = start_of(cfg)
         self._start.note_inputs(
             self.tokenizer, {"train": self.train_loader, **loaders.named(self.test_loader)}
         )
@@ -110,10 +111,8 @@ class DefaultTrainer(TrainerBase):
             cfg, self.model, optimizer=self.optimizer, lr_scheduler=self.lr_scheduler, trainer=self
         )
         resume = bool(cfg.train.get("resume"))
-        if (
-            not self._start.dry_run
-        ):  # An earlier run's checkpoints may stay for now, if they will move with it.
-            self.checkpointer.claim(resume=resume or self._start.will_clear(self.checkpointer.save_dir))
+        if not self._start.dry_run:
+            self.checkpointer.claim(resume=resume, leaving=self._start.leaving(self.checkpointer.save_dir))
         self.resume_or_load(resume)
         self.register_hooks(self.build_hooks())
 

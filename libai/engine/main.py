@@ -39,12 +39,14 @@ def main(args: Any = None, trainer_class: type[DefaultTrainer] = DefaultTrainer)
 
 def evaluate(cfg: DictConfig, resume: bool, trainer_class: type[DefaultTrainer]) -> None:
     """Score saved weights on `dataloader.test`, and add the results to eval_metrics.json."""
+    start_of(cfg).cancel_commit_at_exit()
     seed_generators("data", cfg.train.seed)
     test_loaders = trainer_class.build_test_loader(cfg, trainer_class.build_tokenizer(cfg))
     if not test_loaders:
         raise ConfigError("--eval-only needs a dataloader.test, and the config has none.")
     model = seeded_model(trainer_class.build_model, cfg)
     checkpointer = build_checkpointer(cfg, model)
+    checkpointer.loads_attributes = True
     if resume and checkpointer.has_checkpoint() or cfg.train.load_weight:
         checkpointer.resume_or_load(cfg.train.load_weight, resume=resume)
     elif not resume and isinstance(origin := getattr(model, "pretrained", None), Origin) and not origin.new:

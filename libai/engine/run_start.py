@@ -50,9 +50,14 @@ class RunStart:
         """Whether the folder still holds the earlier run's config and records."""
         return self._unsaved_config is not None
 
-    def will_clear(self, place: str) -> bool:
-        """Whether what an earlier run left in `place` moves aside if this run starts afresh."""
-        return self.is_pending and os.path.realpath(place) == os.path.realpath(self.folder)
+    def leaving(self, place: str) -> list[str]:
+        """The names in `place` that an earlier run left, and that move aside if this run starts afresh."""
+        is_ours = self.is_pending and os.path.realpath(place) == os.path.realpath(self.folder)
+        return list(self._earlier_files) if is_ours else []
+
+    def cancel_commit_at_exit(self) -> None:
+        """For a caller that commits by itself. If it fails, and a script catches that, the folder stays as it is."""
+        atexit.unregister(_commit_at_exit)
 
     def take_folder(self, config: Any) -> None:
         """Reserve the folder and start the log. `config` is what will be saved. Every rank calls this."""
@@ -62,6 +67,13 @@ class RunStart:
         first_write.wait_for(self.folder, self._commit_here)
         if not self._earlier_files:  # There is nothing to spoil.
             self._open_records()
+        elif parallel.is_main_process() and not (self.resume or self.eval_only):
+            first_write.guard(self.folder, self._earlier_files, self._make_room)
+
+    def _make_room(self) -> None:
+        """The user's own code is about to overwrite a file of the earlier run, so that run moves aside now."""
+        if self.is_pending:
+            self._commit_here()
 
     def _reserve(self) -> dict[str, int]:
         # A run with another output folder may be saving its checkpoints here.
@@ -72,7 +84,6 @@ class RunStart:
 
     def note_inputs(self, tokenizer: Any, loaders: Mapping[str, Any]) -> None:
         """Record the tokenizer and the data's fingerprints, and warn of what differs from the earlier run."""
-        atexit.unregister(_commit_at_exit)  # A trainer that never trains leaves the folder alone.
         self._tokenizer, self.tokenizer_digest = tokenizer, run_tokenizer.digest(tokenizer)
         self._committed = False
         first_write.wait_for(self.folder, self._commit_here)
@@ -143,6 +154,7 @@ _current: RunStart | None = None
 def begin(start: RunStart) -> None:
     global _current
     _current = start
+    first_write.forget()  # A start that was refused must not wake up when a later one writes.
     atexit.unregister(_commit_at_exit)
     atexit.register(_commit_at_exit)
 

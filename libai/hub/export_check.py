@@ -52,9 +52,12 @@ def check_export(
         raise _refusal(model, stock, "; ".join(misfits[:3]))
 
     own_parts = sorted(set(users_parts(model)) - set(users_parts(stock)))
-    probes = [_probe(stock_class, settings, rows=2, length=_SHORT_ROW, padded=True)]
-    if own_parts:  # a window or a scaling of positions shows only in long rows
-        probes.append(_probe(stock_class, settings, rows=1, length=_LONG_ROW, padded=False))
+    longest = min(_longest_row(model), _longest_row(stock))
+    probes = [_probe(stock_class, settings, rows=2, length=min(longest, _SHORT_ROW), padded=True)]
+    if own_parts or _changed_parts(
+        model, stock
+    ):  # A window or a scaling of positions shows only in long rows.
+        probes.append(_probe(stock_class, settings, rows=1, length=longest, padded=False))
     with _holding(model, weights) as as_float32, _holding(stock, as_float32):
         for inputs in probes:
             if fault := _difference(_outputs(model, inputs), _outputs(stock, inputs)):
@@ -101,16 +104,24 @@ def _holding(model: nn.Module, weights: Mapping[str, flow.Tensor]) -> Iterator[d
             table[leaf] = tensor
 
 
+def _longest_row(model: nn.Module) -> int:
+    """How many tokens to try at most. A model may have a limit that config.json has no key for, as T5 may."""
+    lengths = [_LONG_ROW]
+    for settings in (getattr(module, "settings", None) for module in model.modules()):
+        if not isinstance(settings, Mapping):
+            continue
+        if limit := settings.get("max_position_embeddings") or settings.get("max_seq_length"):
+            padding = settings.get("pad_token_id")  # RoBERTa's positions begin after this id.
+            lengths.append(limit if padding is None else limit - padding - 1)
+    return min(lengths)
+
+
 def _probe(stock_class: Any, settings: Settings, rows: int, length: int, padded: bool) -> Inputs:
     """Random inputs, the same on every rank, under the names that the stock model's `forward` takes."""
     random, takes = np.random.default_rng(0), inspect.signature(stock_class.forward).parameters
     if "images" in takes:
         sides = np.broadcast_to(np.array(settings["img_size"]), 2)
         return {"images": random.standard_normal((rows, settings["in_chans"], *sides), np.float32)}
-    if limit := settings.get("max_position_embeddings") or settings.get("max_seq_length"):
-        length = min(
-            length, limit - settings.get("pad_token_id", -1) - 1
-        )  # RoBERTa counts from after that id
     sizes = {name: settings.get("vocab_size") for name in takes if name.endswith("input_ids")}
     if not sizes or not all(sizes.values()):
         raise HubError(

@@ -79,7 +79,9 @@ class StoredRun:
             fit_vocabulary(self._cfg, tokenizer, pretrained_vocab_size(self._cfg.get("model")))
         with weights_to_follow():
             model = build_model(self._cfg.model)
-        Checkpointer(model, storage_options=self._options).load(self.checkpoint, checkpointables=[])
+        checkpointer = Checkpointer(model, storage_options=self._options)
+        checkpointer.loads_attributes = True
+        checkpointer.load(self.checkpoint, checkpointables=[])
         if names := self._trainer_state.get("label_names"):
             model.label_names = names
         return model.eval()

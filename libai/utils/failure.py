@@ -24,6 +24,9 @@ TERMINATED = 128 + signal.SIGTERM
 # How OneFlow and the C++ library word an allocation that has failed, on a CPU or a GPU.
 OUT_OF_MEMORY = re.compile(r"allocate failed|std::bad_alloc|out of memory|OutOfMemory|can't allocate memory")
 _DISK_FULL = errno.ENOSPC, errno.EDQUOT
+_DISK_ADVICE = (
+    "Free some space, or use a folder on another disk. A run goes on from its last checkpoint with --resume."
+)
 
 _report: Callable[[str, int], None] | None = None
 
@@ -68,19 +71,23 @@ def exhausted_resource(error: BaseException) -> str | None:
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     if isinstance(error, OSError) and is_disk_full(error):
         target = error.filename2 or error.filename
-        return (
-            f"The disk is full: a write{f' to {target}' if target else place} failed ({error.strerror}). Free "
-            "some space, or use a folder on another disk. A run goes on from its last checkpoint with --resume."
-        )
+        where = f" to {target}" if target else place
+        return f"The disk is full: a write{where} failed ({error.strerror}). {_DISK_ADVICE}"
+    if any(os.strerror(number) in str(error) for number in _DISK_FULL):  # from a library in Rust or C++
+        return f"The disk is full: a write{place} failed ({_first_line(error)}). {_DISK_ADVICE}"
     from_oneflow = isinstance(error, RuntimeError) or type(error).__module__.startswith("oneflow")
     if (
         isinstance(error, MemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
         or (from_oneflow and OUT_OF_MEMORY.search(str(error)))
     ):
-        detail = str(error).strip().partition("\n")[0]
+        detail = _first_line(error)
         return f"Out of memory{place}{f' ({detail})' if detail else ''}. {memory_advice()}"
     return None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def fail(error: BaseException) -> NoReturn:

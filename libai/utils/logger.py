@@ -35,7 +35,11 @@ class _File(logging.FileHandler):
 
     def release_lines(self) -> None:
         if isinstance(held := self.stream, io.StringIO):
-            self.setStream(self._open())
+            stream = self._open()
+            if self.stream is not held:  # Opening the file moved an earlier run aside, which released them.
+                stream.close()
+                return
+            self.setStream(stream)
             try:
                 self.stream.write(held.getvalue())
                 self.flush()
@@ -104,6 +108,9 @@ def setup_logger(
         path.parent.mkdir(parents=True, exist_ok=True)
         file = _File(path)
         file.setFormatter(logging.Formatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s", _DATE))
+        for earlier in _installed.get(name, []):  # Lines that were still held back go into the new file.
+            if isinstance(earlier, _File) and isinstance(earlier.stream, io.StringIO) and not held:
+                file.stream.write(earlier.stream.getvalue())
         handlers.append(file)
 
     for handler in _installed.get(name, []):

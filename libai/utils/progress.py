@@ -1,5 +1,6 @@
 """Tells the launcher how a run is getting on, so that it can notice a stall. Without our launcher it does nothing."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -9,7 +10,7 @@ Kind = Literal["began", "updated", "worked", "ended"]
 
 _INTERVAL_SECONDS = 1.0
 _listener: Callable[[Kind], None] | None = None
-_last: tuple[Kind | None, float] = None, 0.0
+_told_at: dict[Kind, float] = {}
 
 
 def listen(listener: Callable[[Kind], None]) -> None:
@@ -19,7 +20,9 @@ def listen(listener: Callable[[Kind], None]) -> None:
 
 def note(kind: Kind) -> None:
     """Cheap enough for every batch: a repeated kind is passed on at most once a second."""
-    global _last
-    if _listener is not None and (kind != _last[0] or time.monotonic() - _last[1] >= _INTERVAL_SECONDS):
-        _last = kind, time.monotonic()
+    now = time.monotonic()
+    if kind in ("began", "ended"):
+        _told_at.clear()
+    if _listener is not None and now - _told_at.get(kind, -math.inf) >= _INTERVAL_SECONDS:
+        _told_at[kind] = now
         _listener(kind)

@@ -12,8 +12,9 @@ from libai.config import LazyConfig, default_argument_parser
 from libai.engine import default_setup
 from libai.engine.main import main
 from libai.errors import CheckpointError, LibaiError
-from libai.runtime import nn
+from libai.runtime import flow, nn
 from libai.utils.events import EventStorage, JSONWriter
+from libai.utils.logger import setup_logger
 from tests.ranks import run_ranks
 from tests.runs import GPT, column, metrics, train
 
@@ -137,8 +138,22 @@ def write_a_row(folder):
         writer.close()
 
 
+def replace_the_record(folder):
+    (folder / "draft").write_text("{}")
+    (folder / "draft").replace(folder / "run.json")
+
+
 @pytest.mark.parametrize(
-    "write", [write_a_row, lambda at: Checkpointer(nn.Linear(1, 1), at).save("model_final")]
+    "write",
+    [
+        write_a_row,
+        lambda at: Checkpointer(nn.Linear(1, 1), at).save("model_final"),
+        lambda at: (at / "metrics.json").write_text("{}"),
+        lambda at: LazyConfig.save(LazyConfig.load(GPT), at / "config.yaml"),
+        lambda at: flow.save({}, at / "model_final"),
+        lambda at: setup_logger(at),
+        replace_the_record,
+    ],
 )
 def test_a_loop_of_ones_own_moves_the_earlier_run_before_it_writes(used, finished, write):
     args = arguments(used)
@@ -146,6 +161,30 @@ def test_a_loop_of_ones_own_moves_the_earlier_run_before_it_writes(used, finishe
     write(used)
     (earlier,) = (used / "previous").iterdir()
     assert contents(earlier) == contents(finished) and (used / "config.yaml").exists()
+    assert (used / "log.txt").read_text().count("Run plan") == 1
+
+
+def test_a_checkpoint_that_would_not_move_is_not_taken_over_by_a_new_run(used):
+    (used / "model_0000001").rename(used / "epoch1")
+    before = contents(used)
+    with pytest.raises(CheckpointError, match="already holds checkpoints, such as epoch1"):
+        run(used)
+    assert contents(used) == before
+
+
+CATCHES_THE_REFUSAL = """
+from libai.engine.main import main
+try:
+    main()
+except Exception as error:
+    print("caught", error)
+"""
+
+
+def test_a_refusal_that_the_script_catches_changes_nothing_at_its_end(used, finished, tmp_path):
+    (script := tmp_path / "script.py").write_text(CATCHES_THE_REFUSAL)
+    done = train(used, *SMALL, "--resume", "dataloader.train.dataset._target_=gone.Tokens", script=script)
+    assert "caught" in done.stdout and contents(used) == contents(finished)
 
 
 WRITES_BY_HAND = """

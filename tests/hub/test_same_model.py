@@ -10,12 +10,17 @@ import pytest
 from omegaconf import DictConfig
 
 from libai import layers, models, parallel
+from libai.config import default_argument_parser
+from libai.engine import DefaultTrainer, hooks
+from libai.engine.main import main
 from libai.errors import ConfigError, DataError, HubError
 from libai.hub import load_pretrained, save_pretrained
+from libai.hub.runs import open_run
 from libai.runtime import flow, nn
 from tests.hub.cases import RENAMED, TINY, config_of, edited, error, expected, scores
 from tests.layers.numpy_layers import placed
 from tests.logs import logged
+from tests.runs import GPT, metrics
 
 
 def other_activation(model):
@@ -111,6 +116,43 @@ def test_a_change_that_shows_only_in_long_rows(tmp_path):
     assert error(model, "llama") < 1e-5
     with pytest.raises(HubError, match="would load another model.*self_attention.core"):
         save_pretrained(model, tmp_path)
+
+
+@pytest.mark.parametrize("positions", [8, 40])
+def test_the_check_keeps_to_a_length_that_config_json_does_not_state(positions, tmp_path):
+    save_pretrained(load_pretrained(TINY / "t5", max_position_embeddings=positions), tmp_path)
+    assert (tmp_path / "config.json").exists()
+
+
+def test_a_changed_attribute_that_shows_only_in_long_rows(tmp_path):
+    sizes = dict(vocab_size=37, hidden_size=16, hidden_layers=1, num_attention_heads=4, intermediate_size=8)
+    published = dict(relative_attention_num_buckets=64, norm="rms", bias=False, scale_attention=False)
+    model = models.T5Model(**sizes, **published, scale_output=True, initializer_range=0.3)
+    model.encoder.relative_bias.max_distance = 20  # Distances below 16 have a bucket each, whatever this is.
+    with pytest.raises(HubError, match="would load another model.*encoder.relative_bias"):
+        save_pretrained(model, tmp_path)
+
+
+def test_an_attribute_that_changed_in_training_is_part_of_the_model(tmp_path):
+    def anneal(trainer):
+        trainer.model.GPT_model.transformer.layernorm_f.eps = 0.5
+
+    class Annealing(DefaultTrainer):
+        def build_hooks(self):
+            return [hooks.CallbackHook(before_step=anneal), *super().build_hooks()]
+
+    def run(*options):
+        small = "graph.enabled=False", "model.cfg.hidden_layers=1", "train.train_iter=1"
+        words = ["--config-file", str(GPT), f"train.output_dir={tmp_path}", *small, *options]
+        main(default_argument_parser().parse_args(words), Annealing)
+
+    run("train.evaluation.enabled=True")
+    run("--eval-only", "--resume")
+    (afterwards,) = metrics(tmp_path, "eval_metrics.json")
+    during = next(x for key, x in metrics(tmp_path)[-1].items() if key.endswith("lm_loss_PPL"))
+    assert afterwards["lm_loss_PPL"] == during
+    with pytest.raises(HubError, match="would load another model.*layernorm_f"):
+        save_pretrained(open_run(tmp_path).model, tmp_path / "out")
 
 
 def test_a_part_that_computes_the_same_exports_with_a_warning(tmp_path):

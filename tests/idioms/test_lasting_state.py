@@ -12,9 +12,9 @@ from oneflow import nn
 
 from libai import parallel
 from libai.checkpoint import Checkpointer
+from libai.checkpoint.model_attributes import ModelAttributes
 from libai.engine.executors.eager import EagerExecutor
 from libai.engine.executors.update import run_update
-from libai.engine.model_attributes import ModelAttributes
 from libai.errors import ModelError
 from libai.layers.adopt import adopt
 from libai.layers.update import Update

@@ -6,11 +6,14 @@ import subprocess
 
 import pytest
 
+from libai.data import build_nlp_train_loader
 from libai.launch.stacks import Sighting, explain
 from libai.launch.watchdog import Watchdog
+from libai.utils import progress
 from tests.launch.watching import SCRIPT, Background, free_port
 from tests.ranks import launch_command
 from tests.runs import GPT
+from tests.tiny.data import Tokens
 
 
 def test_a_straggler_and_then_a_deadlock_are_reported_with_stacks(tmp_path):
@@ -62,6 +65,15 @@ def test_ctrl_c_on_a_stuck_trainer_shows_the_users_line(tmp_path):
         assert run.finish() == 130
         assert f"{script}:9 in peek" in run.output and "Stack of rank 1" in run.output
         assert run.output.endswith("Interrupted.\n")
+
+
+def test_the_batches_of_a_loop_of_ones_own_count_as_progress(monkeypatch):
+    notes = []
+    monkeypatch.setattr(progress, "_listener", notes.append)
+    progress.note("began")
+    loader, *_ = build_nlp_train_loader(Tokens(size=8), train_batch_size=2, num_workers=0)
+    next(iter(loader))
+    assert notes == ["began", "worked"]
 
 
 def due_times(watchdog, until, busy):

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import psutil
 import pytest
+import tokenizers
 
 from libai.utils.events import EventStorage, JSONWriter, TensorboardXWriter
 from libai.utils.failure import describe
@@ -47,6 +48,13 @@ def test_tensorboards_events(tmp_path):
         with open(tmp_path / "elsewhere", "wb") as roomy:
             os.dup2(roomy.fileno(), file.fd)
         writer.close()
+
+
+def test_a_library_that_raises_no_os_error():
+    with pytest.raises(Exception, match="No space left") as caught:
+        tokenizers.Tokenizer(tokenizers.models.BPE()).save("/dev/full")
+    message, _ = describe(caught.value)
+    assert message.startswith("The disk is full") and "\n" not in message
 
 
 def test_memory():
