@@ -1,5 +1,7 @@
 """The default trainer on one rank, in this process."""
 
+import io
+
 import numpy as np
 import pytest
 
@@ -204,13 +206,15 @@ def test_the_chosen_blocks_really_run_twice(tmp_path, model, recomputed):
         cfg.model._target_ = model
         return DefaultTrainer(cfg)
 
-    graph, eager, calls = build("graph"), build("eager", "graph.enabled=False"), []
+    graph, eager, calls = build("graph"), build("eager", "graph.enabled=False"), io.StringIO()
     block = eager.model.GPT_model.transformer.layers[0]
-    block.mlp.dense_h_to_4h.register_forward_hook(lambda *_: calls.append("mlp"))
-    block.self_attention.dense.register_forward_hook(lambda *_: calls.append("self_attention"))
+    block.mlp.dense_h_to_4h.register_forward_hook(lambda *_: print("mlp", file=calls))
+    block.self_attention.dense.register_forward_hook(lambda *_: print("self_attention", file=calls))
     graph.train()
     eager.train()
-    assert {name for name in calls if calls.count(name) == 2} == recomputed
+    # A block that has a hook is also rehearsed once. One whose hook wrote to a list would not be recomputed.
+    names = calls.getvalue().split()
+    assert {name for name in names if names.count(name) == 3} == recomputed
     again = [op.name for op in graph.graph_train._full_graph_proto.net.op if "Checkpointing" in op.name]
     assert {name for name in ("mlp", "self_attention") if any(f".{name}" in op for op in again)} == recomputed
 
