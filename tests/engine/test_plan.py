@@ -56,7 +56,7 @@ def test_the_plan_is_made_once_unless_the_script_edits_the_config(tmp_path, monk
 
 def test_a_required_graph_is_never_given_up():
     layout = LayoutSettings(pipeline_parallel_size=2, pipeline_schedule="gpipe")
-    assert "eager, because" in plan_run(RunSettings(layout, 1, 2), Cluster(2), 4).notes[0]
+    assert "so it runs eagerly" in plan_run(RunSettings(layout, 1, 2), Cluster(2), 4).notes[0]
     with pytest.raises(ConfigError, match="graph.required is set, but .* the gpipe schedule"):
         plan_run(RunSettings(layout, 1, 2, graph_required=True), Cluster(2), 4)
 
