@@ -14,6 +14,8 @@ _OPERATORS = "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"
 _NOT_WRITES = "requires_grad_", "contiguous_"
 # These choose how to split by their index or source, and then write a result that lies otherwise than the target.
 _SCATTERS = "scatter_", "scatter_add_", "index_add_"
+# What OneFlow says, in its spelling, on one and on two mesh axes when an op cannot take its operands as they lie.
+_NO_SIGNATURE = "has no maching sbp", "Empty sbp signature"
 
 
 def install() -> None:
@@ -40,8 +42,13 @@ def _on_any_global_tensor(name: str, op: Callable[..., Any]) -> Callable[..., An
 def _write(name: str, op: Callable[..., Any], target: flow.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if name in _SCATTERS:
         return _write_whole(op, target, args, kwargs)
-    if name == "__setitem__":  # the gradient of indexing is wrong for a split index; see `split_ops.py`
-        args = (tuple(map(whole, args[0])) if isinstance(args[0], tuple) else whole(args[0]), *args[1:])
+    if name == "__setitem__" and any(
+        map(is_global, index := args[0] if type(args[0]) is tuple else args[:1])
+    ):
+        # With a split index the gradient is wrong, and on two mesh axes OneFlow can abort on unequal shards.
+        args = (tuple(map(whole, index)), *args[1:])
+        if len(target.sbp) > 1:
+            return _write_whole(op, target, args, kwargs)
     if any(map(is_partial, (*args, *kwargs.values()))) and PARTIAL not in target.sbp:
         # Or `whole.mul_(partial)` would leave one term of the product on each rank, in a tensor marked as whole.
         args, kwargs = tuple(map(summed, args)), {key: summed(value) for key, value in kwargs.items()}
@@ -49,7 +56,7 @@ def _write(name: str, op: Callable[..., Any], target: flow.Tensor, /, *args: Any
         return op(target, *args, **kwargs)
     except RuntimeError as error:
         # An in-place op cannot change its target's SBP, and most ops cannot work on a partial sum.
-        if "has no maching sbp" not in str(error):  # OneFlow's spelling
+        if not any(words in str(error) for words in _NO_SIGNATURE):
             raise
     return _write_whole(op, target, args, kwargs)
 

@@ -8,12 +8,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import oneflow as flow
 from oneflow import Tensor
 from oneflow.nn import functional
 
 Op = Callable[..., Any]
 WHOLE, PARTIAL = flow.sbp.broadcast, flow.sbp.partial_sum
+_ARRAYS = Tensor, list, np.ndarray
 
 
 def is_global(x: Any) -> bool:
@@ -62,7 +64,6 @@ def install() -> None:
         _patch(name, _cast, Tensor)
     _patch("cast", _cast, flow)
     _patch("__getitem__", _indexing, Tensor)
-    _patch("gather_nd", _indexing, flow)
     _patch("stack", _stack, flow)
     _patch("dim_gather", _gather, flow._C)
     flow.gather = flow._C.dim_gather
@@ -127,18 +128,36 @@ def _cast(op: Op) -> Op:
 
 
 def _indexing(op: Op) -> Op:
-    """With a split index, as in `scores[rows, labels]`, each rank's part of the gradient is marked as all of it."""
+    """Indexing by tensors, as in `scores[rows, labels]`, marks each rank's part of the gradient as all of it if the
+    backward pass splits the index. So the index stays whole, and the gradient arrives as the result lies."""
 
     def take(input: Tensor, index: Any) -> Tensor:
         parts = index if isinstance(index, tuple) else (index,)
-        if not (any(map(_is_split, parts)) and input.requires_grad and flow.is_grad_enabled()):
+        if not (any(isinstance(part, _ARRAYS) for part in parts) and input.requires_grad and input.is_global):
             return op(input, index)
-        parts = tuple(map(whole, parts))
-        result = op(whole(input), parts if isinstance(index, tuple) else parts[0])
-        everywhere = [WHOLE] * len(result.sbp)
-        return result.to_global(sbp=everywhere, grad_sbp=everywhere)
+        if input.placement.ranks.size == 1 or not flow.is_grad_enabled():
+            return op(input, index)
+        kept = [flow.sbp.split(axis) for axis in _axes_left_whole(input, parts)]
+        input = input.to_global(sbp=[sbp if sbp in kept else WHOLE for sbp in input.sbp])
+        result = op(input, tuple(map(whole, parts)) if isinstance(index, tuple) else whole(index))
+        return result.to_global(sbp=result.sbp, grad_sbp=result.sbp)
 
     return take
+
+
+def _axes_left_whole(x: Tensor, parts: tuple) -> list[int]:
+    """The axes of `x` of which an index takes all, by a `:`, or by a `...` that it has or implies."""
+    counts = [0 if part is None or part is ... else part.ndim if _is_mask(part) else 1 for part in parts]
+    left: list[bool] = []
+    for part, count in zip(parts, counts, strict=True):
+        if part is ...:
+            left += [True] * (x.ndim - sum(counts))
+        left += [isinstance(part, slice) and part == slice(None)] * count
+    return [axis for axis in range(x.ndim) if axis >= len(left) or left[axis]]
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.dtype == flow.bool
 
 
 def _stack(op: Op) -> Op:

@@ -166,6 +166,7 @@ OPS = {
     "x[list]": lambda x: (x[[2, 0, 2]], x[:, [1, 0]]),
     "x[labels]": lambda x, labels: (x[labels], x[..., labels]),
     "x[labels, labels]": lambda m, labels: m[labels, labels],
+    "x[:, labels]": lambda x, labels: (x[:, labels], x[1:, labels, ::2], x[:, labels, labels]),
     "x[mask]": lambda x, mask: x[mask],
     "x[rows_mask]": lambda x, rows_mask: x[rows_mask],
     **{f"gather({dim})": lambda x, index, dim=dim: x.gather(dim, index) for dim in (0, 2)},
