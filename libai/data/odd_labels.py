@@ -65,7 +65,10 @@ def _spelt_alike(label: str, other: str) -> bool:
     if first != second and re.sub(r"\d", "", first) == re.sub(r"\d", "", second):
         return False  # class_12 and class_13
     shortened = min(len(first), len(second)) >= 3 and (first.startswith(second) or second.startswith(first))
-    return shortened or difflib.SequenceMatcher(None, first, second).ratio() >= 0.75
+    swapped = len(first) >= 3 and sorted(first) == sorted(
+        second
+    )  # In a short word, that changes most letters.
+    return shortened or swapped or difflib.SequenceMatcher(None, first, second).ratio() >= 0.75
 
 
 def _stands_apart(number: int, others: list[int | None]) -> bool:

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-# The audit events that change a file, each with the places of the paths among its arguments.
-_CHANGES = {"open": (0,), "os.mkdir": (0,), "os.remove": (0,), "os.rename": (0, 1), "shutil.rmtree": (0,)}
+# The audit events that overwrite or delete, each with the place of the path among its arguments.
+_CHANGES = {"open": 0, "os.mkdir": 0, "os.remove": 0, "os.rename": 1, "shutil.rmtree": 0}
 
 _waiting: dict[str, Callable[[], None]] = {}
 _guarded: dict[Path, Callable[[], None]] = {}
@@ -49,9 +49,13 @@ def _listen() -> None:
 def _notice(event: str, arguments: tuple[Any, ...]) -> None:
     if not _guarded or event not in _CHANGES or (event == "open" and not arguments[2] & os.O_ACCMODE):
         return
-    for given in (arguments[place] for place in _CHANGES[event]):
-        if not isinstance(given, int):  # An int is a file that is already open.
-            path = Path(os.path.realpath(os.fsdecode(given)))
-            if prepare := next(filter(None, map(_guarded.get, (path, *path.parents))), None):
-                _guarded.clear()
-                prepare()
+    if isinstance(given := arguments[_CHANGES[event]], int):  # a file that is already open
+        return
+    path = Path(os.path.realpath(os.fsdecode(given)))
+    if prepare := next(filter(None, map(_guarded.get, (path, *path.parents))), None):
+        _guarded.clear()
+        prepare()
+        # The caller may have seen that the path exists, so an empty one stands in for what has moved.
+        (path if event == "shutil.rmtree" else path.parent).mkdir(parents=True, exist_ok=True)
+        if event == "os.remove":
+            path.touch()

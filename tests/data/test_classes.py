@@ -127,6 +127,7 @@ def test_what_cannot_be_matched_is_refused(tmp_path):
         ({"yes": 50, "no": 40, "--": 4}, "--", "missing label"),
         ({"positive": 50, "negative": 40, "postive": 3}, "postive", "slip for 'positive'"),
         ({"positive": 50, "negative": 40, "neg": 3}, "neg", "slip for 'negative'"),
+        ({"cat": 50, "dog": 40, "dgo": 3}, "dgo", "slip for 'dog'"),
         ({"0": 50, "1": 40, "11": 2}, "11", "far from"),
         ({"-1": 40, "1": 60}, None, ""),
         ({"-1": 30, "0": 40, "1": 30}, None, ""),

@@ -153,6 +153,9 @@ def replace_the_record(folder):
         lambda at: flow.save({}, at / "model_final"),
         lambda at: setup_logger(at),
         replace_the_record,
+        lambda at: (at / "metrics.json").unlink(),
+        lambda at: shutil.rmtree(at / "model_final"),
+        lambda at: (at / "model_final" / "weights").write_bytes(b""),
     ],
 )
 def test_a_loop_of_ones_own_moves_the_earlier_run_before_it_writes(used, finished, write):
