@@ -67,12 +67,8 @@ class _Draws:
 
     def _values(self, shape: Sequence[int], sample: Sampler) -> np.ndarray:
         self._require_eager("outside dropout")
-        place, rows, stream, shape = (
-            self._training.place,
-            self._step.rows,
-            self._step.next_stream(),
-            tuple(shape),
-        )
+        place, rows, stream = self._training.place, self._step.rows, self._step.next_stream()
+        shape = tuple(shape)
         assert place is not None
         axis = self._step.batch_axis(shape)
         if axis is None:

@@ -25,18 +25,15 @@ class Training(NamedTuple):
     """What the trainer tells the layers about a micro-batch."""
 
     seed: int
-    first_row: Callable[
-        [Any], flow.Tensor
-    ]  # its number in the run, as a tensor on the placement that is asked for
+    # Given a placement, the number in the run of the micro-batch's first row, as a tensor that lies there.
+    first_row: Callable[[Any], flow.Tensor]
     micro_batches: int  # in the update
-    scored: Mapping[
-        tuple[str, str], Any
-    ]  # the update's tokens / micro_batches, by "labels" or "mask" and field
+    # By "labels" or "mask" and a field's name: the update's scored tokens, divided by `micro_batches`.
+    scored: Mapping[tuple[str, str], Any]
     by_sample: bool  # train.random_by_sample
     place: Place | None = None  # None in a graph, where these numbers would be constants
-    original_of: Callable[[flow.Tensor], flow.Tensor] = lambda x: (
-        x
-    )  # a graph hands some modules copies of fields
+    # A graph hands some modules copies of the batch's fields. This gives the field of which a tensor is a copy.
+    original_of: Callable[[flow.Tensor], flow.Tensor] = lambda x: x
 
 
 class StepContext:
@@ -52,9 +49,8 @@ class StepContext:
         self.training: Training | None = None
         self.draws = 0  # the random draws so far, each of which gets a stream of its own
         self.recomputed = 0  # the calls of blocks so far that will be run again
-        self.lengths_put_first: set[int] = (
-            set()
-        )  # the sizes of axes that were swapped in front of the batch axis
+        # The sizes of the axes that were swapped in front of the batch axis, as a sequence-first model does.
+        self.lengths_put_first: set[int] = set()
         self.counted_tokens = False  # whether a loss was averaged by `token_mean`
         self.losses: list[tuple[str, flow.Tensor]] = []
         self.figures: list[tuple[str, Any]] = []

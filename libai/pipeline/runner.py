@@ -88,10 +88,7 @@ class Runner:
             mesh.pipeline_schedule, mesh.pipeline_parallel_size, len(passages), mesh.pipeline_chunks
         )
         split = {(action.stage, action.micro_batch) for action in order if action.kind == "I"}
-        state, own = (
-            ModuleState(self._model),
-            mesh.coordinate("pipeline", parallel.get_rank()),
-        )
+        state, own = ModuleState(self._model), mesh.coordinate("pipeline", parallel.get_rank())
         self._tied.lend()
         try:
             with cutting():
