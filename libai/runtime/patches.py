@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -35,6 +36,7 @@ _hooks_held_back = ContextVar("hooks_held_back", default=False)
 def install() -> None:
     """Called once, when `libai.runtime` has imported OneFlow."""
     _seed_cuda_only_with_a_gpu()
+    _stay_on_the_cpu_without_a_gpu()
     cuda_ops.install()
     norms.install()
     missing_ops.install()
@@ -72,6 +74,25 @@ def _seed_cuda_only_with_a_gpu() -> None:
 
     flow.cuda.manual_seed = guarded(flow.cuda.manual_seed)
     flow.cuda.manual_seed_all = guarded(flow.cuda.manual_seed_all)
+
+
+def _stay_on_the_cpu_without_a_gpu() -> None:
+    """Code that was written for a GPU calls `x.cuda()` or `x.to("cuda")`. Without one, OneFlow aborts the process."""
+    if flow.cuda.is_available():
+        return
+    convert = flow.Tensor.to
+
+    def on_the_cpu(value: Any) -> Any:
+        if not (isinstance(value, str | flow.device) and str(value).startswith("cuda")):
+            return value
+        warnings.warn("There is no GPU, so tensors that are moved to cuda stay on the CPU.", stacklevel=1)
+        return "cpu"
+
+    def to(x: flow.Tensor, *args: Any, **kwargs: Any) -> flow.Tensor:
+        return convert(x, *map(on_the_cpu, args), **{key: on_the_cpu(value) for key, value in kwargs.items()})
+
+    flow.Tensor.to = to
+    flow.Tensor.cuda = lambda x, device=None: to(x, "cuda")
 
 
 def _guard_optimizer_steps() -> None:
