@@ -116,13 +116,13 @@ def pinned(kind):
 
 
 def pinned_names():
-    return {
-        name: words[:-1] if words else None for name, _, words in (x.partition("(") for x in pinned("libai."))
-    }
+    """Names with their signatures. A name has one line for each signature that was ever promised."""
+    parts = (line.partition("(") for line in pinned("libai."))
+    return [(name, words[:-1] if words else None) for name, _, words in parts]
 
 
 def faults_of_names():
-    for name, was in pinned_names().items():
+    for name, was in pinned_names():
         try:
             now = signature(find(name))
         except (AttributeError, ImportError):
@@ -165,12 +165,13 @@ def test_which_changes_of_a_signature_pass():
 def extend_list(more_names):
     if faults := list(faults_of_names()):
         sys.exit("\n".join(faults))
-    names = {*pinned_names(), *more_names, *names_that_templates_import()}
+    names = {*dict(pinned_names()), *more_names, *names_that_templates_import()}
     for package in map(importlib.import_module, (f"libai.{name}" for name in PACKAGES.split())):
         names.update(f"{package.__name__}.{name}" for name in package.__all__)
     lines = [
         name if (words := signature(find(name))) is None else f"{name}({words})" for name in sorted(names)
     ]
+    lines = sorted({*pinned("libai."), *lines})
     for kind, present in ("config ", config_lines), ("command ", command_lines):
         lines += sorted({*pinned(kind), *present()})
     LIST.write_text(
