@@ -13,7 +13,7 @@ from libai.config.compare import without_secrets
 from libai.config.text import write_text
 from libai.utils.machine import checkout_state, git_state, package_versions
 
-VERSION = 1
+VERSION = 2  # version 1 has no script_folder
 _PACKAGES = ("oneflow", "numpy", "omegaconf", "pyyaml", "safetensors", "scipy-openblas32")
 
 
@@ -72,7 +72,7 @@ def read_record(folder: str | os.PathLike[str], name: str = "run.json") -> dict[
         record = None
     if (
         isinstance(record, dict)
-        and record.get("version") == VERSION
+        and record.get("version") in (1, VERSION)
         and all(isinstance(record.get(key), dict) for key in ("packages", "data"))
         and isinstance(record.get("git"), dict | None)
     ):

@@ -69,7 +69,14 @@ def test_differences(tmp_path, monkeypatch):
     assert "train" in data and "abc" in data and "xyz" in data
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"version": 1}', '{"version": 2, "packages": {}, "data": {}}'])
+def test_a_record_of_version_1_is_read(tmp_path):
+    record = {**run_record({"train": "abc"}), "version": 1}
+    del record["script_folder"]
+    write_record(tmp_path, record)
+    assert read_record(tmp_path) == record
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"version": 1}', '{"version": 3, "packages": {}, "data": {}}'])
 def test_an_unreadable_record_is_ignored_aloud(tmp_path, caplog, text):
     assert read_record(tmp_path) is None and not caplog.text
     (tmp_path / "run.json").write_text(text)
