@@ -36,6 +36,17 @@ def _close_graphs() -> None:
         graph._c_nn_graph = None
 
 
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def proxy_of(model: nn.Module) -> Any:
     """What a graph would hold in place of `model`. Marks for recomputation and stages are set on it."""
     with _without_empty_children(model):
@@ -107,13 +118,8 @@ class TracingGraph(nn.Graph):
         # OneFlow aborts if a graph is destroyed while another is traced, or while other ranks still use it.
         if flow.env.get_world_size() > 1:
             _kept_until_exit.append(self)
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with without_garbage_collection():
             return super()._compile(*args, **kwargs)
-        finally:
-            if collecting:
-                gc.enable()
 
     def allow_backward(self) -> None:
         """OneFlow does this only for a graph that has an optimizer, and ours is stepped outside."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
 
 import numpy as np
@@ -14,6 +15,7 @@ from libai import parallel
 from libai.checkpoint import Checkpointer
 from libai.checkpoint.model_attributes import ModelAttributes
 from libai.engine.executors.eager import EagerExecutor
+from libai.engine.executors.python_state import PythonState
 from libai.engine.executors.update import run_update
 from libai.errors import ModelError
 from libai.layers.adopt import adopt
@@ -271,3 +273,14 @@ def test_a_parameter_that_only_the_optimizer_knows_is_trained():
     scale.grad = None
     GraphBase(model, flow.optim.SGD([*model.parameters(), scale], lr=0.1))(x=inputs())
     np.testing.assert_allclose(scale.numpy(), expected, atol=1e-6)
+
+
+def test_what_the_garbage_collector_runs_is_not_taken_for_the_forward_pass():
+    collections = []
+    gc.callbacks.append(lambda phase, info: collections.append(phase))
+    try:
+        with (state := PythonState({})).watching():
+            garbage = [[] for _ in range(10 * gc.get_threshold()[0])]
+    finally:
+        gc.callbacks.pop()
+    assert garbage and not state.runs_users_code

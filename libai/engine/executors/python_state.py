@@ -26,6 +26,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from libai.errors import Untraceable
 from libai.runtime import flow, nn, patches, private
+from libai.runtime.tracing import without_garbage_collection
 from libai.utils.events import get_event_storage
 from libai.utils.user_code import describe_line, is_users_file, is_users_module
 
@@ -113,11 +114,15 @@ class PythonState:
         for label, subject in {**self._subjects, **GENERATORS}.items():
             self._add_root(subject, label)
         profiler = sys.getprofile()
-        sys.setprofile(self._on_event)
         try:
-            yield
+            # A collection runs finalizers and callbacks, whose code would be taken for part of the forward pass.
+            with without_garbage_collection():
+                sys.setprofile(self._on_event)
+                try:
+                    yield
+                finally:
+                    sys.setprofile(profiler)
         finally:
-            sys.setprofile(profiler)
             self._find_relevant()
             change = self.change()
             for holder in self._relevant:
