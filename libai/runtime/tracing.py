@@ -7,7 +7,9 @@ their parameters and buffers are the graph's variables, and whatever would write
 
 import atexit
 import contextlib
+import ctypes
 import gc
+import os
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -19,6 +21,7 @@ from oneflow.framework import c_api_util
 from oneflow.nn.graph.proxy import ProxyModule, get_proxy_cls
 
 from libai.errors import Untraceable
+from libai.native.got import LIBONEFLOW, wheel_file
 from libai.runtime import private
 from libai.runtime.guards import refusing_misfit_shapes, refusing_reads, refusing_writes
 from libai.runtime.patches import replaced
@@ -45,6 +48,15 @@ def without_garbage_collection() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+def _forget_traced_tensors() -> None:
+    """OneFlow notes by its address which op stands for each tensor, and clears that table only after a trace that
+    succeeds. The next graph would find the failed one's entries, and abort."""
+    library = ctypes.CDLL(str(wheel_file(LIBONEFLOW)), os.RTLD_NOLOAD)
+    table = library["_ZN7oneflow3one15TensorNameScope6GlobalEv"]
+    table.restype = ctypes.c_void_p
+    library["_ZN7oneflow3one15TensorNameScope5ClearEv"](ctypes.c_void_p(table()))
 
 
 def proxy_of(model: nn.Module) -> Any:
@@ -118,8 +130,12 @@ class TracingGraph(nn.Graph):
         # OneFlow aborts if a graph is destroyed while another is traced, or while other ranks still use it.
         if flow.env.get_world_size() > 1:
             _kept_until_exit.append(self)
-        with without_garbage_collection():
-            return super()._compile(*args, **kwargs)
+        try:
+            with without_garbage_collection():
+                return super()._compile(*args, **kwargs)
+        except BaseException:
+            _forget_traced_tensors()
+            raise
 
     def allow_backward(self) -> None:
         """OneFlow does this only for a graph that has an optimizer, and ours is stepped outside."""

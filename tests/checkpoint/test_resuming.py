@@ -41,6 +41,7 @@ LAYOUTS = dict(
     dualpipev=(
         2,
         "train.dist={pipeline_parallel_size:2,pipeline_schedule:dualpipev}",
+        "graph.required=False",
         "train.num_accumulation_steps=4",
     ),
     four=(4, EAGER),

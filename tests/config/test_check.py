@@ -127,4 +127,5 @@ def test_defaults_fill_gaps_and_leave_the_users_choices():
     )
     assert "train_graph" in cfg.graph
     cfg.train.checkpointer.period = 1
-    assert with_defaults(OmegaConf.create({"train": {}})).train == shipped
+    # A config from before train.random_by_sample keeps the random numbers that it had.
+    assert with_defaults(OmegaConf.create({"train": {}})).train == {**shipped, "random_by_sample": False}

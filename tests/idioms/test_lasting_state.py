@@ -279,8 +279,18 @@ def test_what_the_garbage_collector_runs_is_not_taken_for_the_forward_pass():
     collections = []
     gc.callbacks.append(lambda phase, info: collections.append(phase))
     try:
-        with (state := PythonState({})).watching():
+        with PythonState({}).watching():
+            collections.clear()
             garbage = [[] for _ in range(10 * gc.get_threshold()[0])]
+            meanwhile = list(collections)
     finally:
         gc.callbacks.pop()
-    assert garbage and not state.runs_users_code
+    assert garbage and not meanwhile
+
+
+def test_a_graph_can_use_the_free_tensor_of_a_trace_that_failed():
+    table = flow.ones(3).to_global(parallel.get_layer_placement(0), parallel.sbp())
+    model = fresh(lambda block, x: x * table * (x.sum().item() if block.training else 1))
+    GraphBase(model, flow.optim.SGD(model.parameters(), lr=0.1))(x=inputs())
+    scores = (graph := GraphBase(model, is_train=False))(x=inputs())["loss"].item()
+    assert not graph.executor.eager_because and scores == pytest.approx(model.eval()(inputs())["loss"].item())
