@@ -145,7 +145,7 @@ def names_that_templates_import():
 
 
 def test_what_the_templates_import_is_promised():
-    assert not set(names_that_templates_import()) - set(pinned_names())
+    assert not set(names_that_templates_import()) - set(dict(pinned_names()))
 
 
 @pytest.mark.parametrize("kind, lines", [("config ", config_lines), ("command ", command_lines)])
