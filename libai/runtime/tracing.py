@@ -81,6 +81,22 @@ def traced_ops() -> list[Any]:
     return list(c_api_util.GetCurrentJob().net.op)
 
 
+def sums_up_variables_alone() -> bool:
+    """Whether the trace reduces a value that comes from the model's variables and not from the batch."""
+    of_batch: set[str] = set()
+    of_variables: set[str] = set()
+    for op in traced_ops():  # each comes after its inputs
+        inputs = {blob.rpartition("/")[0] for blobs in op.user_conf.input.values() for blob in blobs.s}
+        if op.HasField("input_conf") or inputs & of_batch:
+            of_batch.add(op.name)
+        elif op.HasField("variable_conf") or inputs & of_variables:
+            of_variables.add(op.name)
+            kind = op.user_conf.op_type_name
+            if kind.startswith("reduce_") or kind in ("square_sum", "sqrt_square_sum", "var", "dot"):
+                return True
+    return False
+
+
 def shapes_of_crossing_constants() -> list[tuple[int, ...]]:
     """Of the tensors that the trace took from outside its modules, those that may have to travel between ranks.
 

@@ -34,6 +34,7 @@ CHOSEN = [
     "noise routing arange local_constant iteration item branch annealed tied long_residual pp2 acc2 resumed",
     "routing deep acc4 recompute",  # with so few tokens, an expert gets none
     "routing deep dp2 acc4",
+    "penalty dp2 acc2",
     "free_tensor tp2",
     "free_tensor extra_loss pp2 acc2 recompute",
     "arange graph.global_mode.enabled=True graph.required=True",
@@ -102,8 +103,12 @@ def test_a_case_gives_one_eager_ranks_result(case, result_of):
     words = set(case.split())
     gave_up = re.search("runs eagerly from here on, because .*", found["log"])
     if not words & {"eager", "zero_bubble", "dualpipev", "graph.required=True", "annealed"}:
-        assert bool(gave_up) == bool(words & {*menu.EAGER, "free_tensor"}), found["log"]
-    assert not gave_up or re.search(r"idioms/menu.py:\d+ \(`|no module holds", gave_up[0]), gave_up[0]
+        accumulates = any(re.fullmatch(r"acc\d", word) for word in words)
+        could_hang = "penalty" in words and accumulates and bool(words & {"dp2", "tp2"})
+        assert bool(gave_up) == (could_hang or bool(words & {*menu.EAGER, "free_tensor"})), found["log"]
+    assert not gave_up or re.search(r"idioms/menu.py:\d+ \(`|no module holds|weight penalty", gave_up[0]), (
+        gave_up[0]
+    )
     assert re.search(r"iteration: 3/4 .* spread: \d", found["log"])
 
 

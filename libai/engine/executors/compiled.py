@@ -19,7 +19,12 @@ from libai.layers.update import Scored, Update, numbers_on
 from libai.models.contract import Outputs, as_outputs, with_reports
 from libai.runtime import flow, nn, private
 from libai.runtime.private import outside_the_trace
-from libai.runtime.tracing import making_global_tensors, shapes_of_crossing_constants, traced_ops
+from libai.runtime.tracing import (
+    making_global_tensors,
+    shapes_of_crossing_constants,
+    sums_up_variables_alone,
+    traced_ops,
+)
 from libai.utils.user_code import is_users_file, is_users_module, users_line
 
 if TYPE_CHECKING:
@@ -126,6 +131,12 @@ class CompiledGraph:
             ):
                 outputs = as_outputs(type(graph).build(graph, **step.fields), step)
             _check_trace(self._parameters, outputs, allow_draws=not by_sample)
+            shares_a_stage = parallel.get_world_size() > parallel.get_pipeline_parallel_size()
+            if graph.grad_acc_steps > 1 and shares_a_stage and sums_up_variables_alone():
+                raise Untraceable(
+                    "it sums up parameters alone, as a weight penalty does, and a graph can hang on that when "
+                    "it accumulates gradients on several ranks (the optimizer's weight decay would keep the graph)"
+                )
             if self._gradients is not None:
                 scale = 1.0 if graph.has_stock_build else 1 / graph.grad_acc_steps
                 self._filled = self._gradients.store_traced(graph.gradients, self._variables.by_tensor, scale)
