@@ -81,12 +81,17 @@ def traced_ops() -> list[Any]:
     return list(c_api_util.GetCurrentJob().net.op)
 
 
+def _producers_of(op: Any) -> set[str]:
+    """The names of the ops whose outputs `op` reads."""
+    return {blob.rpartition("/")[0] for blobs in op.user_conf.input.values() for blob in blobs.s}
+
+
 def sums_up_variables_alone() -> bool:
     """Whether the trace reduces a value that comes from the model's variables and not from the batch."""
     of_batch: set[str] = set()
     of_variables: set[str] = set()
     for op in traced_ops():  # each comes after its inputs
-        inputs = {blob.rpartition("/")[0] for blobs in op.user_conf.input.values() for blob in blobs.s}
+        inputs = _producers_of(op)
         if op.HasField("input_conf") or inputs & of_batch:
             of_batch.add(op.name)
         elif op.HasField("variable_conf") or inputs & of_variables:
@@ -111,8 +116,7 @@ def shapes_of_crossing_constants() -> list[tuple[int, ...]]:
     free = {op.name: op.variable_conf for op in job.net.op if "FreeEagerTensor" in op.name}
     found = []
     for op in job.net.op if free else ():
-        inputs = (blob.rpartition("/")[0] for blobs in op.user_conf.input.values() for blob in blobs.s)
-        for name in free.keys() & inputs:
+        for name in free.keys() & _producers_of(op):
             may_be_gathered = op.user_conf.op_type_name != "identity" and set(free[name].nd_sbp) != {"B"}
             if op.user_conf.op_type_name == "repeat":  # for each micro-batch, the same memory again
                 free[op.name] = free[name]
