@@ -81,8 +81,13 @@ def read_machine(name_or_file: str) -> Machine:
     )
     if not os.path.isfile(path):
         raise ConfigError(f"--machine {name_or_file} is neither a file nor the shipped machine, a100.")
-    given = read_object(path, ConfigError)
-    if type(version := given.pop("version", None)) is not int or version != VERSION:
+    given = read_object(path, ConfigError, typed=True)
+    for key in "version", "devices_per_host":  # JSON has one kind of number, and some programs write 8 as 8.0
+        if isinstance(given.get(key), float) and given[key].is_integer():
+            given[key] = int(given[key])
+    if type(version := given.pop("version", None)) is not int:
+        raise ConfigError(f'{path} must have "version": {VERSION}, as a number without quotes.')
+    if version != VERSION:
         raise ConfigError(
             f"{path} has version {version!r}, and this LiBai reads machine files of version {VERSION}."
         )
