@@ -1,6 +1,6 @@
 """A rank's script: time several settings of the trainer, one update of each in turn, as JSON on the last line.
 
-alternating_rank.py FOLDER ROUNDS '{"name": [override, ...], ...}'
+alternating_rank.py CONFIG FOLDER ROUNDS '{"name": [override, ...], ...}'
 
 A shared machine's speed drifts by more than schedules differ, so only neighbouring updates can be compared.
 """
@@ -8,7 +8,6 @@ A shared machine's speed drifts by more than schedules differ, so only neighbour
 import json
 import sys
 import time
-from pathlib import Path
 
 from libai.config import LazyConfig
 from libai.engine import DefaultTrainer
@@ -17,10 +16,10 @@ from libai.utils import distributed as dist
 from libai.utils.events import EventStorage
 
 
-def main(folder: str, rounds: str, settings: str) -> None:
+def main(config: str, folder: str, rounds: str, settings: str) -> None:
     trainers = {}
     for number, (name, options) in enumerate(json.loads(settings).items()):
-        cfg = LazyConfig.load(Path(__file__).with_name("gpt.py"))
+        cfg = LazyConfig.load(config)
         cfg = LazyConfig.apply_overrides(cfg, [f"train.output_dir={folder}/{number}", *options])
         trainers[name] = DefaultTrainer(cfg), dist.get_dist_util()
     seconds: dict[str, list[float]] = {name: [] for name in trainers}

@@ -99,12 +99,13 @@ def ours(ranks: int, *options: str, cores: int | None = None) -> list[dict]:
 
 
 def alternating(
-    ranks: int, rounds: int, settings: dict[str, list[str]], cores: int
+    ranks: int, rounds: int, settings: dict[str, list[str]], cores: int, config: Path = HERE / "gpt.py"
 ) -> dict[str, list[float]]:
     """The seconds of each update of each setting, from `alternating_rank.py`."""
     with tempfile.TemporaryDirectory() as folder:
         launch = sys.executable, "-m", "libai.launch", "--nproc", ranks, HERE / "alternating_rank.py"
-        return json.loads(run([*launch, folder, rounds, json.dumps(settings)], cores).splitlines()[-1])
+        output = run([*launch, config, folder, rounds, json.dumps(settings)], cores)
+    return json.loads(output.splitlines()[-1])
 
 
 def peer(python: str, script: str, *arguments: object, cores: int | None = None) -> list[float]:

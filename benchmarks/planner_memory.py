@@ -65,11 +65,12 @@ GPU = {
         ("GPT-2 small", 1, 8, 2, "eager amp recompute"),
         ("GPT-2 small", 2, 1, 2, "graph amp"),
         ("GPT-2 small", 2, 2, 4, "graph amp pipeline=2"),
+        ("Llama 426M", 2, 4, 1, "graph amp recompute zero=1"),
     ],
     "held out": [
         ("Llama 426M", 1, 2, 1, "eager"),
         ("Llama 426M", 1, 2, 2, "graph amp"),
-        ("Llama 426M", 2, 4, 1, "graph amp recompute zero=1"),
+        ("Llama 426M", 2, 1, 2, "graph amp zero=2"),
         ("Llama 426M", 2, 2, 1, "eager amp zero=3"),
         ("Llama 426M", 2, 2, 1, "eager amp tensor=2"),
         ("Llama 426M", 2, 1, 4, "eager amp pipeline=2"),
@@ -96,8 +97,7 @@ def overrides(micro: int, steps: int, words: str) -> list[str]:
     ]
 
 
-def write_config(folder: str, model: str) -> Path:
-    family, sizes, length = MODELS[model]
+def write_config(folder: str, family: str, sizes: dict, length: int) -> Path:
     (config := Path(folder, "config.py")).write_text(CONFIG.format(family=family, sizes=sizes, length=length))
     return config
 
@@ -144,7 +144,7 @@ def main() -> None:
     for group, cases in (GPU if args.gpu else CPU).items():
         for model, ranks, micro, steps, words in cases:
             with tempfile.TemporaryDirectory() as folder:
-                case = write_config(folder, model), ranks, overrides(micro, steps, words), args.gpu
+                case = write_config(folder, *MODELS[model]), ranks, overrides(micro, steps, words), args.gpu
                 real, guess = measured(*case), planned(*case, MODELS[model][2])
             figures = f"{real / 2**20:,.0f}", f"{guess / 2**20:,.0f}", f"{guess / real - 1:+.0%}"
             print_row(model, ranks, f"{micro} x {steps}", words, group, *figures)

@@ -3,17 +3,14 @@
 import resource
 import sys
 import tempfile
-from pathlib import Path
 
 from benchmarks.measure import run
-from benchmarks.planner_memory import CONFIG
+from benchmarks.planner_memory import write_config
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "config.py")).write_text(
-            CONFIG.format(family="deepseek_v3", sizes={}, length=4096)
-        )
+        config = write_config(folder, "deepseek_v3", {}, 4096)
         options = (
             "--machine",
             "a100",

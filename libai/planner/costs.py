@@ -9,15 +9,24 @@ from libai.planner.machine import Machine
 from libai.planner.shape import ModelShape, Piece, Weight
 
 # Passes over memory in a forward and a backward pass together, for each byte that is kept for the latter.
-_PASSES = {"cpu": 4, "cuda": 12}
+_PASSES = {"cpu": 8, "cuda": 12}
 _PASSES_OVER_SCORES = 13  # on a GPU; the CPU's kernel works on tiles that stay in its cache
 _PASSES_OVER_LOGITS = 8
 # A product reaches half of its best rate when it has this many rows, or this many features on a tensor rank.
 _HALF_RATE_SIZE = {"cpu": 24, "cuda": 96}
-_OPS_PER_WEIGHT = {"cpu": 4, "cuda": 1}  # in an update; twice as many under ZeRO
+_OPS_PER_WEIGHT = {"cpu": 3, "cuda": 1}  # in an update; twice as many under ZeRO
 # The host's time for a layer's op, in bare eager ops: in a graph, eagerly, and eagerly on several ranks.
 _GRAPH_OP, _EAGER_OP, _SPLIT_OP = 1.1, 2.5, 3.5
-_OP_OF_ANOTHER_STAGE = 0.4
+_OP_OF_ANOTHER_STAGE = (
+    0.8  # as a share of a rank's own: the same Python runs, and only the kernel is left out
+)
+# On a CPU, an exchange in the middle of a pass takes as long as this many bare ops, besides its message.
+_OPS_PER_INTERRUPTION = 80
+# OneFlow exchanges along the first dimension only. On a CPU, reordering for another takes as long as the exchange.
+_REORDERED = {"cpu": 2, "cuda": 1}
+# Passes over the weights in which ZeRO cuts shards from them, and copies the gathered ones to where they are read.
+_ZERO_PASSES = {"cpu": 16, "cuda": 3}
+_BUCKET_BYTES = 2**23  # in which a CPU graph sums its flat buffer of gradients
 # A CPU graph never reuses the buffers of an exchange, which are this many times the size of what is summed.
 _GRAPH_EXCHANGE_BUFFERS = 5.5
 
@@ -47,7 +56,8 @@ class Held(NamedTuple):
     unsplit_gradients: Any
     gather: Any  # seconds to gather the weights from their shards
     reduce: Any  # seconds to reduce the gradients to their shards
-    tensors: Any
+    tensors: Any  # the number that are trained
+    sharded_tensors: Any  # the number that ZeRO splits
     largest: Any  # bytes of one weight; this alone does not add up
 
 
@@ -121,6 +131,18 @@ class Costing:
         leaving = size * (group - 1) / group / near if ring else size * (group - near) / group
         return max(inside, self.send(leaving, True, steps))
 
+    def interruptions(self, count: Any) -> Any:
+        """Seconds that `count` exchanges cost by standing inside a pass. A GPU's host queues them ahead."""
+        each = 0 if self.machine.is_gpu else _OPS_PER_INTERRUPTION * self.machine.op_us * 1e-6
+        return count * each * self._sharing
+
+    def has_flat_gradients(self, split: Split) -> bool:
+        """As `graph_memory.Gradients` decides it. Ranks sum such gradients in place, and in few messages."""
+        return split.graph and not self.machine.is_gpu and not split.zero and split.data == self.ranks
+
+    def flat_sum(self, size: Any) -> Any:
+        return 2 * self.exchange(size, self.ranks, 1, size / _BUCKET_BYTES)
+
     def held(self, piece: Piece, split: Split) -> Held:
         each = [Held(*[0] * len(Held._fields)), *(self._held(weight, split) for weight in piece.weights)]
         return Held(*map(sum, zip(*each, strict=True)))._replace(largest=max(held.largest for held in each))
@@ -143,6 +165,7 @@ class Costing:
             among_data,
             reduce * trained,
             trained,
+            shards > 1,
             size,
         )
 
@@ -150,10 +173,10 @@ class Costing:
         """The gradient norm and the optimizer's step."""
         size = held.gradient_shards if split.zero else held.gradients
         traffic = size * (5 + 2 * self.model.state_copies + 3 * self.model.averaged)
-        # A GPU's graph clears and fills its buffers. Under ZeRO, gathered weights are copied to where they are read.
+        # A GPU's graph clears and fills its buffers.
         traffic = traffic + held.gradients * (
             4 * (split.graph and self.machine.is_gpu)
-            + 3 * (split.zero in (1, 2) or split.zero == 3 and split.graph)
+            + _ZERO_PASSES[self.machine.device] * (split.zero in (1, 2) or split.zero == 3 and split.graph)
         )
         ops = held.tensors * _OPS_PER_WEIGHT[self.machine.device] * (2 if split.zero else 1)
         return traffic / self.bandwidth + ops * self.op_seconds(split._replace(graph=False))
@@ -189,13 +212,19 @@ class Costing:
         compute = max(on_device, on_host) if on_gpu else on_device + on_host
 
         summed = samples * work.summed * half
-        among_tensor = 2 * self.exchange(summed, tensor, 1, work.sums)
-        attended = samples * work.attended / tensor * half
-        among_context = self.exchange(attended, split.context, tensor, 4, ring=False) if attended else 0
-        dispatched = 2 * samples * work.routed * 4
-        among_experts = (
-            self.exchange(dispatched, split.expert, tensor * split.context, 3, ring=False) if routed else 0
-        )
+        among_tensor = among_context = among_experts = 0.0
+        if tensor > 1:  # a sum is a scatter and a gather, which sequence parallelism does at two places
+            among_tensor = 2 * self.exchange(summed, tensor, 1, work.sums)
+            among_tensor *= _REORDERED[device] if split.sequence else 1
+            among_tensor += self.interruptions(work.sums * (2 if split.sequence else 1))
+        if split.context > 1 and work.attended:
+            attended = samples * work.attended / tensor * half * _REORDERED[device]
+            among_context = self.exchange(attended, split.context, tensor, 4, ring=False)
+            among_context += self.interruptions(4)
+        if split.expert > 1 and routed:
+            dispatched = 2 * samples * work.routed * 4
+            among_experts = self.exchange(dispatched, split.expert, tensor * split.context, 3, ring=False)
+            among_experts += self.interruptions(3)
 
         sent = samples * piece.tokens * piece.width * 4 / positions
         kept += scores

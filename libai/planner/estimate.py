@@ -17,6 +17,8 @@ STEADY_SCHEDULES = "1f1b", "zero_bubble", "interleaved", "dualpipev"
 _SPARE, _SPARE_ON_EAGER_GPU = 0.06, 0.12
 _OVERLAP = 0.8  # of the activations or the gradients, whichever are less
 _COMPILED_GRAPH = 50 * 2**20  # bytes on the host
+# CPU ranks that meet within a pass go at the pace of whichever is slower just then. This is a share of their compute.
+_WAITING = 0.12
 _THROUGH_HOST = 3  # a graph's transfer between GPUs is a copy to the host, one between ranks, and one back
 
 
@@ -120,8 +122,10 @@ class Estimator:
             # holds a micro-batch's own gradients.
             on_gpu, accumulates = self.costing.machine.is_gpu, self.steps(split) > 1
             own = 1 + (accumulates and not on_gpu) if split.pipeline > 1 else accumulates and on_gpu
-            in_place = not on_gpu and not zero and split.tensor == split.pipeline == 1
-            gradients = held.gradients * (1 + own) + shards * (split.data > 1 and not in_place) + stepped
+            in_place = self.costing.has_flat_gradients(split)
+            handed_over = shards if on_gpu else held.gradients  # a GPU's graph reduces before it stores
+            reduced = shards * (split.data > 1 and not in_place)
+            gradients = handed_over + held.gradients * own + reduced + stepped
         elif self.costing.bitwise:  # it sums in 64-bit integers, and has whole weights for the passes
             weights, gradients = weights + held.weights * (split.data > 1), 3 * held.gradients
         else:
@@ -134,16 +138,22 @@ class Estimator:
         """The time for each micro-batch, and that for the update as a whole, by what it is spent on."""
         each = {key: getattr(work, key) for key in ("compute", "recompute", "tensor", "context", "expert")}
         trained_gather = held.gather * held.gradients / (held.weights + 1e-9)
-        if split.graph or split.zero < 2 or self.costing.bitwise:
-            each["data"] = 0 * held.reduce
-            data = held.reduce * (1 + self.costing.bitwise) + (
-                held.gather if split.zero == 3 else trained_gather
-            )
-        elif split.zero == 2:
-            each["data"], data = held.reduce, trained_gather
+        costing, nothing = self.costing, 0 * held.reduce
+        shards_in_passes = split.zero > 1 and not split.graph and not costing.bitwise
+        if costing.has_flat_gradients(split):
+            each["data"], data = nothing, costing.flat_sum(held.gradients)
+        elif not shards_in_passes:
+            gather = held.gather if split.zero == 3 else trained_gather
+            each["data"], data = nothing, held.reduce * (1 + costing.bitwise) + gather
         else:
-            each["data"], data = held.reduce + held.gather * (2 + split.recompute), 0 * held.reduce
-        return each, {"data": data, "optimizer": self.costing.step_seconds(held, split)}
+            gathers = 2 + split.recompute if split.zero == 3 else 0
+            interruptions = costing.interruptions(held.sharded_tensors * (1 + gathers))
+            each["data"] = held.reduce + held.gather * gathers + interruptions
+            data = nothing if gathers else trained_gather
+        in_lockstep = shards_in_passes or split.expert > 1 or split.data < costing.ranks
+        if in_lockstep and not costing.machine.is_gpu:
+            each["waiting"] = _WAITING * (work.compute + work.recompute)
+        return each, {"data": data, "optimizer": costing.step_seconds(held, split)}
 
 
 class Layout:
@@ -191,6 +201,7 @@ class Layout:
         transfer = costing.send(self._sent, leaves_host) * (
             _THROUGH_HOST if split.graph and costing.machine.is_gpu else 1
         )
+        transfer += costing.interruptions(1)
         crossings = np.diff(owners) != 0
         each["pipeline"] = 2 * transfer * (np.append(crossings, 0) + np.append(0, crossings))
         lending = 2 * costing.send(self._lent, leaves_host) if self._lent else 0

@@ -4,6 +4,7 @@ The clock is the process's CPU time. So the figures are those of one core, and o
 """
 
 import socket
+import statistics
 import time
 from collections.abc import Callable
 
@@ -22,9 +23,11 @@ from libai.utils.memory import available_memory
 
 # A rank that trains has loaded more code than this process, and has its threads, loaders and buffers.
 _GROWTH_OF_A_RANK = 60 * 2**20
-# OneFlow's exchanges on a CPU take longer than the copies through a socket that they are made of.
-_LINK_EFFICIENCY = 0.4
-_OPS_PER_MESSAGE = 8
+# An exchange cannot be timed without starting ranks. These two relate it to what can be: on 2 ranks of a Xeon, a
+# gather took 0.2 ms and sent 1.05 GB/s, where an op took 14 us and a socket copied 7.4 GB/s.
+_LINK_EFFICIENCY = 0.15
+_OPS_PER_MESSAGE = 14
+_SAMPLES, _SAMPLE_SECONDS = 5, 0.03
 
 
 def measure_this_host(device_type: str | None = None) -> Machine:
@@ -66,13 +69,16 @@ def measure_this_host(device_type: str | None = None) -> Machine:
 
 
 def _seconds(work: Callable[[], object]) -> float:
+    """Linux counts the time of other running threads only at each tick, so a short sample can miss all of theirs."""
     times = []
-    for _ in range(7):
-        start = time.process_time()
-        work()
-        shards.wait_for_ops()
-        times.append(time.process_time() - start)
-    return max(min(times), 1e-6)
+    for _ in range(_SAMPLES):
+        start, end, runs = time.process_time(), time.perf_counter() + _SAMPLE_SECONDS, 0
+        while not runs or time.perf_counter() < end:
+            work()
+            shards.wait_for_ops()
+            runs += 1
+        times.append((time.process_time() - start) / runs)
+    return max(statistics.median(times), 1e-6)
 
 
 def _socket_bytes_per_second() -> float:

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from benchmarks.measure import sizes
 from libai import cli, parallel
 from libai.config import LazyConfig
 from libai.engine import DefaultTrainer
@@ -155,6 +156,22 @@ def test_on_a_cpu_a_graph_is_planned_only_where_a_run_would_use_one(config):
     assert modes("graph.required=True") == {(2, True), (1, True)}
 
 
+@pytest.mark.parametrize(
+    "width, length, batch, graph, fastest",
+    [(128, 64, 16, True, "data"), (128, 64, 16, False, "data"), (768, 32, 4, True, "tensor")],
+)
+def test_on_a_cpu_the_first_choice_is_the_layout_that_was_measured_fastest(
+    width, length, batch, graph, fastest, config
+):
+    """Two of the GPTs of benchmarks/planner_choice.py, on the host of docs/planning.md."""
+    rates = dict(tflops=0.13, memory_gb_per_s=16, link_gb_per_s=7.4, link_efficiency=0.15, latency_us=200)
+    xeon = replace(A100, device="cpu", devices_per_host=2, matmul_efficiency=1, op_us=14, **rates)
+    given = [sizes(4, width, 4, length, 256), f"train.global_batch_size={batch}", f"graph.enabled={graph}"]
+    cfg = loaded(config(), given)
+    (first,) = search_for(cfg, [], survey(cfg, length), xeon, 2).fastest(1)
+    assert getattr(first.split, fastest) == 2
+
+
 def test_zero_and_the_optimizer_decide_the_memory(config, capsys):
     def parts(*given):
         args = config(), 4, "--machine", "a100", "train.dist.data_parallel_size=4", "graph.enabled=False"
@@ -190,6 +207,8 @@ def test_this_host_is_measured_and_its_file_gives_the_same_plan(config, capsys, 
     "change, message",
     [
         (dict(version=2), "version 2"),
+        (dict(version="1"), "without quotes"),
+        (dict(devices_per_host=7.5), "a whole number"),
         (dict(tflops=None), "lacks tflops"),
         (dict(tflops="19,5"), "tflops must be a number"),
         (dict(link_efficiency=80), "at most 1"),
@@ -200,6 +219,16 @@ def test_a_wrong_machine_file_is_refused(change, message, tmp_path):
     (file := tmp_path / "machine.json").write_text(json.dumps({"version": 1, **asdict(A100), **change}))
     with pytest.raises(ConfigError, match=message):
         read_machine(str(file))
+
+
+def test_a_machine_file_that_was_edited(tmp_path):
+    text = json.dumps({"version": 1.0, **asdict(A100), "devices_per_host": 8.0})
+    (file := tmp_path / "machine.json").write_text(text)
+    assert repr(read_machine(str(file))) == repr(A100)
+    for ending, message in (', "tflops": 30}', "a key twice"), (",}", "no comma after the last"):
+        file.write_text(text[:-1] + ending)
+        with pytest.raises(ConfigError, match=message):
+            read_machine(str(file))
 
 
 @pytest.mark.full_matrix
