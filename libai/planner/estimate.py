@@ -140,7 +140,7 @@ class Estimator:
         trained_gather = held.gather * held.gradients / (held.weights + 1e-9)
         costing, nothing = self.costing, 0 * held.reduce
         shards_in_passes = split.zero > 1 and not split.graph and not costing.bitwise
-        if costing.has_flat_gradients(split):
+        if split.data > 1 and costing.has_flat_gradients(split):
             each["data"], data = nothing, costing.flat_sum(held.gradients)
         elif not shards_in_passes:
             gather = held.gather if split.zero == 3 else trained_gather

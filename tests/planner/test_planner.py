@@ -172,6 +172,15 @@ def test_on_a_cpu_the_first_choice_is_the_layout_that_was_measured_fastest(
     assert getattr(first.split, fastest) == 2
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_every_layout_on_a_cpu_has_a_time_above_its_bounds(ranks, config):
+    cfg = loaded(config(), SMALL)
+    search = search_for(cfg, [], survey(cfg), replace(A100, device="cpu"), ranks)
+    for seconds, _, split in search._bounds:
+        for layout in search._layouts(split):
+            assert layout.seconds * 1.001 >= max(seconds, layout.at_least())
+
+
 def test_zero_and_the_optimizer_decide_the_memory(config, capsys):
     def parts(*given):
         args = config(), 4, "--machine", "a100", "train.dist.data_parallel_size=4", "graph.enabled=False"
