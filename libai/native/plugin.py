@@ -129,6 +129,8 @@ def _register(library: ctypes.PyDLL, threads: int) -> None:
     library.libai_add_rounded.restype, library.libai_take_rounded.restype = ctypes.c_bool, None
     library.libai_offer_gradient.argtypes, library.libai_offer_gradient.restype = (ctypes.py_object,), None
     rebind(b"cblas_sgemm", _address(library.libai_sgemm))
+    rebind(b"memcpy", _address(library.libai_copy))
+    rebind(b"memset", _address(library.libai_fill))
     rebind(_IDENTITY, _address(library.libai_identity))
     rebind(_IS_PLAIN_DATA, _address(library.libai_is_plain_data))
     rebind(b"aligned_alloc", _address(library.libai_allocate))

@@ -8,6 +8,7 @@
 
 #include "compute.h"
 #include "exercise_arena.h"
+#include "exercise_walk.h"
 #include "head.h"
 #include "low_rank.h"
 #include "many.h"
@@ -227,5 +228,13 @@ int main(int argc, char**) {
   SecondsOfProducts(nullptr, 3, 5, 7, 1);
   SecondsOfProducts(&kLibrary, 7, 3, 5, 1);
   if (!ArenaKeepsBlocksApart()) std::puts("the arena mixed up its blocks");
+  if (!WalksAddEachTermInOrder()) std::puts("a walk lost or repeated a term");
+  for (const Index n : {0, 5, 200001}) {
+    float *from = F(n), *to = F(n);
+    CopyBytes(to, from, n * sizeof(float));
+    if (!std::equal(from, from + n, to)) std::puts("wrong copy");
+    FillBytes(to, 0, n * sizeof(float));
+    if (std::count(to, to + n, 0.f) != n) std::puts("wrong fill");
+  }
   std::puts("no faults");
 }

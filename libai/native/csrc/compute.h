@@ -52,6 +52,8 @@ float* Scratch(Index floats);                    // the calling thread's own, un
 template<typename T>
 void CopyRows(Index rows, Index n, const T* x, Index x_stride, T* y, Index y_stride);
 void Clear(Index n, float* y);
+void* CopyBytes(void* to, const void* from, size_t bytes);  // as memcpy
+void* FillBytes(void* to, int byte, size_t bytes);          // as memset
 void Permute(const Dims& dims, const std::vector<int32_t>& order, const float* x, float* y);
 
 // products.cpp
@@ -92,6 +94,7 @@ struct Product {
 };
 void Multiply(const Product& p);  // on the calling thread
 void MultiplyOnThreads(const Product& p);
+void MultiplyAllOnThreads(const std::vector<Product>& products);  // side by side, so their results must not overlap
 const char* VectorInstructions();  // the name of those that the kernels were compiled for
 
 // bfloat16_products.cpp

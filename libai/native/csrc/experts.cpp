@@ -1,7 +1,5 @@
 // The arithmetic of a mixture of experts, whose rows are sorted by expert.
-#include <atomic>
-#include <numeric>
-#include <type_traits>
+#include <utility>
 
 #include "simd.h"
 #include "threads.h"
@@ -9,42 +7,26 @@
 namespace libai {
 namespace {
 
-// Calls `body(group, its first row, alone)` for each group. With `alone`, the body has the group to itself on one
-// thread, which is faster than a small product that all threads share. A product's result is the same either way.
-template<typename T, typename Body>
-void ForGroups(const Groups& g, Body body) {
-  std::vector<Index> first(g.count + 1), order(g.count);
-  std::partial_sum(g.rows, g.rows + g.count, first.begin() + 1);
-  std::iota(order.begin(), order.end(), 0);
-  // Largest first, so that the threads finish together.
-  std::sort(order.begin(), order.end(), [&](Index a, Index b) { return g.rows[a] > g.rows[b]; });
-  const auto is_shared = [&](Index group) {
-    return !std::is_same<T, float>::value || 2 * thread_count * g.rows[group] > first.back();
-  };
-  Index shared = 0;
-  for (; shared < g.count && is_shared(order[shared]); ++shared) body(order[shared], first[order[shared]], false);
-  std::atomic<Index> next{shared};
-  ForBlocks(std::min<Index>(thread_count, g.count - shared), 1, [&](Index, Index) {
-    for (Index at = next++; at < g.count; at = next++) body(order[at], first[order[at]], true);
-  });
+// Each product's `c` is left null: the results follow one another in `y`.
+void MultiplyInto(std::vector<Product> products, float* y) {
+  for (Product& p : products) p.c = std::exchange(y, y + p.m * p.n);
+  MultiplyAllOnThreads(products);
 }
-
-void MultiplyInto(Product p, float* c, bool alone) {
-  p.c = c;
-  alone ? Multiply(p) : MultiplyOnThreads(p);
+void MultiplyInto(const std::vector<Product>& products, Bfloat16* y) {
+  for (const Product& p : products) MultiplyAndRound(p, std::exchange(y, y + p.m * p.n));
 }
-void MultiplyInto(const Product& p, Bfloat16* c, bool) { MultiplyAndRound(p, c); }
 
 }  // namespace
 
 template<typename T, typename Result>
 void GroupedProduct(const Groups& g, bool transposed, const T* x, const T* weight, Result* y) {
   const Index k = transposed ? g.in : g.out, n = transposed ? g.out : g.in;
-  ForGroups<T>(g, [&](Index group, Index row, bool alone) {
-    if (g.rows[group] == 0) return;
+  std::vector<Product> products;
+  for (Index group = 0, row = 0; group < g.count; row += g.rows[group++]) {
     const Matrix w{weight + group * g.out * g.in, g.in};
-    MultiplyInto({g.rows[group], n, k, 1, {x + row * k, k}, transposed ? w.T() : w, 0, nullptr, n}, y + row * n, alone);
-  });
+    if (g.rows[group]) products.push_back({g.rows[group], n, k, 1, {x + row * k, k}, transposed ? w.T() : w, 0, nullptr, n});
+  }
+  MultiplyInto(products, y);
 }
 template void GroupedProduct(const Groups&, bool, const float*, const float*, float*);
 template void GroupedProduct(const Groups&, bool, const Bfloat16*, const Bfloat16*, float*);
@@ -52,12 +34,14 @@ template void GroupedProduct(const Groups&, bool, const Bfloat16*, const Bfloat1
 
 template<typename T>
 void GroupedOuter(const Groups& g, const T* dy, const T* x, float* dweight) {
-  ForGroups<T>(g, [&](Index group, Index row, bool alone) {
+  std::vector<Product> products;
+  for (Index group = 0, row = 0; group < g.count; row += g.rows[group++]) {
     float* const own = dweight + group * g.out * g.in;
-    if (g.rows[group] == 0) return alone ? void(std::fill_n(own, g.out * g.in, 0.f)) : Clear(g.out * g.in, own);
     const Matrix left{dy + row * g.out, g.out}, right{x + row * g.in, g.in};
-    MultiplyInto({g.out, g.in, g.rows[group], 1, left.T(), right, 0, nullptr, g.in}, own, alone);
-  });
+    if (g.rows[group]) products.push_back({g.out, g.in, g.rows[group], 1, left.T(), right, 0, own, g.in});
+    else Clear(g.out * g.in, own);
+  }
+  MultiplyAllOnThreads(products);
 }
 LIBAI_FOR_BOTH_TYPES(GroupedOuter);
 

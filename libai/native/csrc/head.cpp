@@ -2,7 +2,8 @@
 //
 // HeadLoss takes a chunk of tokens at a time, so that the logits of a whole batch never exist, and makes the
 // gradients in the forward pass. HeadLogits keeps the logits instead, and their gradient never exists as a whole.
-#include <memory>
+#include <atomic>
+#include <cstdlib>
 
 #include "head.h"
 #include "simd.h"
@@ -16,13 +17,29 @@ constexpr Index kMostRows = 512, kLeastRows = 128, kMostLogits = 1 << 25;
 // Every block of classes reads the tokens and their gradients again.
 constexpr Index kLeastClasses = 512, kLogitsInBlock = 1 << 21;
 
-using Buffer = std::unique_ptr<float, void (*)(void*)>;
+// Scratch that is kept for the next call, since fresh pages take 1% of GPT-2's step. That adds nothing to a run's
+// peak memory: graphs and the eager allocator hold on to theirs too, so it was always on top of them.
+class Buffer {
+ public:
+  explicit Buffer(Index floats) : block_(spare_.exchange(nullptr)) {
+    if (block_ && block_->floats >= floats) return;
+    std::free(block_);
+    block_ = static_cast<Block*>(Allocate(alignof(Block), sizeof(Block) + floats * sizeof(float)));
+    if (!block_) throw std::bad_alloc();
+    block_->floats = floats;
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { std::free(spare_.exchange(block_)); }
+  float* get() const { return reinterpret_cast<float*>(block_ + 1); }
 
-Buffer NewBuffer(Index floats) {
-  Buffer buffer(static_cast<float*>(Allocate(64, (floats + 1) * sizeof(float))), std::free);
-  if (!buffer) throw std::bad_alloc();
-  return buffer;
-}
+ private:
+  struct alignas(64) Block {
+    Index floats;  // that follow it
+  };
+  static std::atomic<Block*> spare_;
+  Block* block_;
+};
+std::atomic<Buffer::Block*> Buffer::spare_{nullptr};
 
 // Aligned, and seldom a power of two, which would thrash the cache.
 Index StrideFor(Index columns) { return columns / 16 * 16 + 16; }
@@ -99,7 +116,7 @@ void HeadLoss(const Head& h, const float* dloss, float* loss, HeadGradients g) {
   const Index count = scored.size(), width = h.width, classes = h.classes, stride = StrideFor(classes);
   const Index most = std::max(kLeastRows, std::min(kMostRows, kMostLogits / std::max<Index>(1, classes)));
   const Index chunks = (count + most - 1) / most, chunk = (count + chunks - 1) / chunks;
-  const Buffer scratch = NewBuffer(chunk * (stride + width) + classes);
+  const Buffer scratch(chunk * (stride + width) + classes);
   float *logits = scratch.get(), *tokens = logits + chunk * stride, *sums = tokens + chunk * width;
   const Matrix weight = h.weight, x = Operand(h, tokens, width), dlogits = Operand(h, logits, stride);
   const bool trains = g.dx || g.dweight || g.optional_dbias;
@@ -151,7 +168,7 @@ void HeadLossGrad(const Head& h, const float* dloss, HeadGradients of_sum, HeadG
 void HeadLogits(const Head& h, float* logits) {
   const std::vector<Index> scored = ScoredRows(h);
   const Index count = scored.size(), classes = h.classes;
-  const Buffer tokens = NewBuffer(count * h.width);
+  const Buffer tokens(count * h.width);
   PickTokens(h, count, scored.data(), tokens.get());
   MultiplyOnThreads({count, classes, h.width, 1, Operand(h, tokens.get(), h.width), h.weight.T(), 0, logits, classes});
   if (count == h.rows && !h.optional_bias) return;
@@ -175,7 +192,7 @@ void HeadLogitsGrad(const Head& h, Index first_class, const float* logits, const
   const Index count = scored.size(), width = h.width;
   const Index block = std::max(kLeastClasses, kLogitsInBlock / count / kLeastClasses * kLeastClasses);
   const Index stride = StrideFor(std::min(block, h.classes));
-  const Buffer scratch = NewBuffer(count * (stride + 2 * width));
+  const Buffer scratch(count * (stride + 2 * width));
   float *dblock = scratch.get(), *tokens = dblock + count * stride, *dtokens = tokens + count * width;
   const Matrix x = Operand(h, tokens, width), dlogits = Operand(h, dblock, stride);
   if (g.dweight) PickTokens(h, count, scored.data(), tokens);

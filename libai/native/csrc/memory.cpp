@@ -36,6 +36,23 @@ void Clear(Index n, float* y) {
   ForBlocks(n, kBlockElements, [=](Index begin, Index end) { std::fill(y + begin, y + end, 0.f); });
 }
 
+// OneFlow makes every copy and fill with these, and in eager mode a reshape is a copy. Most are only a few bytes.
+constexpr size_t kBlockBytes = kBlockElements * sizeof(float), kLeastSharedBytes = 4 * kBlockBytes;
+
+void* CopyBytes(void* to, const void* from, size_t bytes) {
+  if (bytes < kLeastSharedBytes || thread_count == 1) return std::memcpy(to, from, bytes);
+  ForBlocks(bytes, kBlockBytes, [=](Index begin, Index end) {
+    std::memcpy(static_cast<char*>(to) + begin, static_cast<const char*>(from) + begin, end - begin);
+  });
+  return to;
+}
+
+void* FillBytes(void* to, int byte, size_t bytes) {
+  if (bytes < kLeastSharedBytes || thread_count == 1) return std::memset(to, byte, bytes);
+  ForBlocks(bytes, kBlockBytes, [=](Index begin, Index end) { std::memset(static_cast<char*>(to) + begin, byte, end - begin); });
+  return to;
+}
+
 void Permute(const Dims& dims, const std::vector<int32_t>& order, const float* x, float* y) {
   Dims strides(dims.size());
   Index count = 1;

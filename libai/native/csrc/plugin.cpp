@@ -280,6 +280,10 @@ void libai_sgemm(int order, int trans_a, int trans_b, int m, int n, int k, float
   MultiplyOnThreads({n, m, k, alpha, right, left, beta, c, ldc});
 }
 
+void* libai_copy(void* to, const void* from, size_t bytes) { return CopyBytes(to, from, bytes); }
+
+void* libai_fill(void* to, int byte, size_t bytes) { return FillBytes(to, byte, bytes); }
+
 bool libai_is_plain_data(of::DataType type) { return IsPlainData(type); }
 
 void* libai_allocate(size_t alignment, size_t bytes) { return Allocate(alignment, bytes); }

@@ -7,20 +7,20 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <deque>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "dots.h"
 #include "threads.h"
 #include "tiles.h"
+#include "walk.h"
 
 namespace libai {
 namespace {
 
 std::atomic<int64_t> operations{0};
-
-// A strip of a has this many rows. It is packed too, unless it can be read in place.
-constexpr Index kStripRows = 16 * kTileRows;
 
 // A block takes half of the level-2 cache, through which a and c pass too.
 Index BlockFloats() {
@@ -28,7 +28,6 @@ Index BlockFloats() {
   return floats;
 }
 
-Index Pieces(Index n, Index most) { return (n + most - 1) / most; }
 Index RoundUp(Index n, Index unit) { return Pieces(n, unit) * unit; }
 // The size of the fewest equal pieces of n that are at most `most`, which is a multiple of `unit`.
 Index EvenSize(Index n, Index most, Index unit) { return RoundUp(Pieces(n, Pieces(n, most)), unit); }
@@ -69,7 +68,7 @@ void PackTransposed(const T* b, Index stride, Index depth, Index columns, float*
   }
 }
 
-// Rows of a, for tiles to read. Tile number i starts at data + i * tile.
+// Rows of a, packed unless tiles can read them in place. Tile number i starts at data + i * tile.
 struct Strip {
   const float* data;
   Index tile, row, step;
@@ -112,12 +111,6 @@ auto WithElement(const Matrix& x, Index row, Index column, Body body) {
   return x.narrow ? body(static_cast<const Bfloat16*>(x.data) + at) : body(static_cast<const float*>(x.data) + at);
 }
 
-struct Range {
-  Index begin, end;
-  Index size() const { return end - begin; }
-  Range From(Index first, Index most) const { return {first, std::min(end, first + most)}; }
-};
-
 // The terms in a block. More mean fewer passes over c; fewer leave room for more columns, and so fewer passes over a.
 Index DepthOf(const Product& p) { return EvenSize(p.k, kLanes == 16 && p.a.layout == kPlain ? 384 : 256, kLine); }
 Index MostColumns(const Product& p) { return BlockFloats() / DepthOf(p) / kPanel * kPanel; }
@@ -150,38 +143,6 @@ Prefetcher PrefetcherOf(const Matrix& x, Range rows, Range columns) {
   });
 }
 
-void MultiplyByTiles(const Product& p, Range all_rows, Range all_columns) {
-  const Index depth = DepthOf(p), width = EvenSize(all_columns.size(), MostColumns(p), kPanel);
-  const Range all_terms{0, p.k};
-  float *panels = RoomForPacking(), *room = panels + depth * width;
-  Range terms = all_terms.From(0, depth), columns = all_columns.From(all_columns.begin, width);
-  while (columns.size() > 0) {
-    const bool last_terms = terms.end == p.k;
-    const Range next_terms = all_terms.From(last_terms ? 0 : terms.end, depth);
-    const Range next_columns = last_terms ? all_columns.From(columns.end, width) : columns;
-    Prefetcher next_block = PrefetcherOf(p.b, next_terms, next_columns);
-    Pack(p.b, terms, columns, panels);
-    for (Index row = all_rows.begin; row < all_rows.end; row += kStripRows) {
-      const Range rows = all_rows.From(row, kStripRows);
-      const Strip strip = StripOf(p.a, rows, terms, room);
-      Prefetcher next_strip = PrefetcherOf(p.a, all_rows.From(rows.end, kStripRows), terms);
-      // Any earlier, the next block would only crowd this one out of the cache.
-      const bool near_end = all_rows.end - row <= 2 * kStripRows;
-      for (Index r = 0; r < rows.size(); r += kTileRows) {
-        for (Index j = 0; j < columns.size(); j += kPanel) {
-          const Index count = std::min<Index>(kPanel, columns.size() - j);
-          MultiplyTile({std::min<Index>(kTileRows, rows.size() - r), count, terms.size(),
-                        strip.data + r / kTileRows * strip.tile, strip.row, strip.step,
-                        panels + j * terms.size(), RoundUp(count, kLanes), p.alpha, terms.begin ? 1 : p.beta,
-                        p.c + (row + r) * p.stride + columns.begin + j, p.stride,
-                        near_end && !next_strip.lines ? &next_block : &next_strip});
-        }
-      }
-    }
-    terms = next_terms, columns = next_columns;
-  }
-}
-
 // With this few rows of a, as in generation, packing b would take longer than the product.
 constexpr Index kFewRows = 16;
 
@@ -189,15 +150,75 @@ bool IsByDots(const Product& p) {
   return p.k == 0 || (p.m <= kFewRows && p.a.layout == kPlain && p.b.layout == kTransposed && !p.a.narrow && !p.b.narrow);
 }
 
-void MultiplyPart(const Product& p, Range rows, Range columns) {
-  IsByDots(p) ? MultiplyByDots(p, columns.begin, columns.end) : MultiplyByTiles(p, rows, columns);
+// What one thread has to do of a product. Other threads may shorten it while it is under way.
+struct Part {
+  Part(const Product& p, Range rows, Range columns)
+      : product(&p),
+        walk(IsByDots(p) ? Walk(rows, columns, {0, p.k}, columns.size(), p.k)
+                         : Walk(rows, columns, {0, p.k}, EvenSize(columns.size(), MostColumns(p), kPanel), DepthOf(p))) {}
+
+  bool Advance(Walk& step) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (!walk.NextStrip()) return false;
+    step = walk;
+    return true;
+  }
+  bool TakeFrom(Part& other) {
+    std::lock(mutex, other.mutex);
+    const std::lock_guard<std::mutex> own(mutex, std::adopt_lock), theirs(other.mutex, std::adopt_lock);
+    if (IsByDots(*other.product) || !other.walk.GiveTo(walk)) return false;
+    product = other.product;
+    return true;
+  }
+
+  const Product* product;
+  Walk walk;
+  std::mutex mutex;
+};
+
+void MultiplyByTiles(Part& part) {
+  const Product& p = *part.product;
+  float *panels = RoomForPacking(), *room = panels + BlockFloats();
+  Index packed_term = -1, packed_column = -1;
+  Prefetcher next_block{};
+  for (Walk step({}, {}, {}, 0, 0); part.Advance(step);) {
+    const Range rows = step.strip, terms = step.terms, columns = step.columns;
+    if (terms.begin != packed_term || columns.begin != packed_column) {
+      Pack(p.b, terms, columns, panels);
+      packed_term = terms.begin, packed_column = columns.begin;
+      Walk next = step;
+      next_block = next.NextBlock() ? PrefetcherOf(p.b, next.terms, next.columns) : Prefetcher{};
+    }
+    const Strip strip = StripOf(p.a, rows, terms, room);
+    Walk next = step;
+    Prefetcher next_strip = next.NextStrip() ? PrefetcherOf(p.a, next.strip, next.terms) : Prefetcher{};
+    // Any earlier, the next block would only crowd this one out of the cache.
+    const bool near_end = step.RowsLeftInBlock() <= kStripRows;
+    for (Index r = 0; r < rows.size(); r += kTileRows) {
+      for (Index j = 0; j < columns.size(); j += kPanel) {
+        const Index count = std::min<Index>(kPanel, columns.size() - j);
+        MultiplyTile({std::min<Index>(kTileRows, rows.size() - r), count, terms.size(),
+                      strip.data + r / kTileRows * strip.tile, strip.row, strip.step,
+                      panels + j * terms.size(), RoundUp(count, kLanes), p.alpha, terms.begin ? 1 : p.beta,
+                      p.c + (rows.begin + r) * p.stride + columns.begin + j, p.stride,
+                      near_end && !next_strip.lines ? &next_block : &next_strip});
+      }
+    }
+  }
 }
 
+void MultiplyPart(Part& part) {
+  const Product& p = *part.product;
+  IsByDots(p) ? MultiplyByDots(p, part.walk.columns.begin, part.walk.columns.end) : MultiplyByTiles(part);
+}
+
+// Fetching or packing an element of an operand takes about as long as this many multiplications.
+constexpr double kFetch = 16;
+
+double WorkOf(const Product& p) { return (p.m + kFetch) * p.n * p.k; }
+
 // The size of each thread's part of c, for the cut into which the slowest thread has the least to do.
-std::pair<Index, Index> PartOfEachThread(const Product& p) {
-  // Fetching or packing an element of an operand takes about as long as this many multiplications.
-  constexpr double kFetch = 16, kLeastWork = 1 << 19;
-  const Index threads = std::max(1., std::min<double>(thread_count, (p.m + kFetch) * p.n * p.k / kLeastWork));
+std::pair<Index, Index> PartOfEachThread(const Product& p, Index threads) {
   if (IsByDots(p)) return {p.m, RoundUp(Pieces(p.n, threads), kLine)};
   std::pair<Index, Index> best;
   double least = INFINITY;
@@ -218,19 +239,37 @@ const char* VectorInstructions() { return kLanes == 16 ? "AVX-512" : kLanes == 8
 void Multiply(const Product& p) {
   if (p.m == 0 || p.n == 0) return;
   operations += 2 * p.m * p.n * p.k;
-  MultiplyPart(p, {0, p.m}, {0, p.n});
+  Part whole(p, {0, p.m}, {0, p.n});
+  MultiplyPart(whole);
 }
 
-void MultiplyOnThreads(const Product& p) {
-  if (p.m == 0 || p.n == 0) return;
-  operations += 2 * p.m * p.n * p.k;
-  if (MultiplyInBfloat16(p)) return;
-  const auto part = PartOfEachThread(p);
-  const Index across = Pieces(p.n, part.second);
-  ForBlocks(Pieces(p.m, part.first) * across, 1, [&](Index number, Index) {
-    const Index row = number / across * part.first, column = number % across * part.second;
-    MultiplyPart(p, {row, std::min(p.m, row + part.first)}, {column, std::min(p.n, column + part.second)});
+void MultiplyAllOnThreads(const std::vector<Product>& products) {
+  constexpr double kLeastWork = 1 << 19;  // that repays handing it to another thread
+  double all_work = 1;
+  for (const Product& p : products) all_work += WorkOf(p);
+  const Index threads = std::max(1., std::min<double>(thread_count, all_work / kLeastWork));
+  std::deque<Part> parts;
+  for (const Product& p : products) {
+    operations += 2 * p.m * p.n * p.k;
+    if (p.m == 0 || p.n == 0 || MultiplyInBfloat16(p)) continue;
+    const auto size = PartOfEachThread(p, std::max(1., std::round(threads * WorkOf(p) / all_work)));
+    for (Index row = 0; row < p.m; row += size.first) {
+      for (Index column = 0; column < p.n; column += size.second) {
+        parts.emplace_back(p, Range{0, p.m}.From(row, size.first), Range{0, p.n}.From(column, size.second));
+      }
+    }
+  }
+  const Index count = parts.size(), starters = std::min(threads, count);
+  std::atomic<Index> next{starters};
+  ForBlocks(starters, 1, [&](Index first, Index) {
+    Part& own = parts[first];
+    for (Index at = first; at < count; at = next++) MultiplyPart(parts[at]);
+    for (Index offset = 1; offset < count; ++offset) {
+      while (own.TakeFrom(parts[(first + offset) % count])) MultiplyPart(own);
+    }
   });
 }
+
+void MultiplyOnThreads(const Product& p) { MultiplyAllOnThreads({p}); }
 
 }  // namespace libai

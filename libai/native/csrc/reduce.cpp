@@ -15,6 +15,8 @@ double SerialSum(Index begin, Index end, const float* x, Term term) {
   if (end - begin >= kWays) {
     double totals[kWays] = {};
     for (; begin + kWays <= end; begin += kWays) {
+      // The processor's own prefetcher stops at the end of each page.
+      for (int line = 0; line < kWays; line += 16) __builtin_prefetch(x + begin + line + 1024, 0, 2);
       for (int i = 0; i < kWays; ++i) totals[i] += term(x[begin + i]);
     }
     for (const double part : totals) total += part;

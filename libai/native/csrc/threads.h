@@ -37,7 +37,9 @@ void ForBlocks(Index count, Index block, Body body) {
     for (Index b = 0; b < blocks; ++b) run(b);
     return;
   }
-#pragma omp parallel for schedule(guided) num_threads(thread_count)
+  // A thread fetches a small share at a time, so that a faster core does more of the work.
+  const Index share = std::max<Index>(1, blocks / (16 * thread_count));
+#pragma omp parallel for schedule(dynamic, share) num_threads(thread_count)
   for (Index b = 0; b < blocks; ++b) run(b);
 }
 
