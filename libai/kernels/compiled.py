@@ -101,9 +101,16 @@ def rms_norm(x: flow.Tensor, weight: flow.Tensor, eps: float) -> flow.Tensor:
     return backward.as_gradient(y, (x, weight), kept=(x, weight, inverse))
 
 
+_SWIGLU_GRAD = "libai_swiglu_grad", "dy gate up", "dgate dup"
+
+
 def swiglu(gate: flow.Tensor, up: flow.Tensor) -> flow.Tensor:
     (y,) = op("libai_swiglu", "gate up", "y")(gate, up)
-    return op("libai_swiglu_grad", "dy gate up", "dgate dup").as_gradient(y, (gate, up), kept=(gate, up))
+    return op(*_SWIGLU_GRAD).as_gradient(y, (gate, up), kept=(gate, up))
+
+
+def swiglu_gradients(dy: flow.Tensor, gate: flow.Tensor, up: flow.Tensor) -> Tensors:
+    return op(*_SWIGLU_GRAD)(dy, gate, up)
 
 
 def rotary(

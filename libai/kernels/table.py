@@ -63,6 +63,7 @@ ROWS = (
     Row("summable_across_ranks", "cpu", _HALVES, stock.in_float32),
     Row("sums_of_squares", "cpu", _FLOAT32, many.sums_of_squares, needs_plugin=True),
     Row("swiglu", "cpu", _FLOAT32 + _BFLOAT16, compiled.swiglu, needs_plugin=True),
+    Row("swiglu_gradients", "cpu", _FLOAT32 + _BFLOAT16, compiled.swiglu_gradients, needs_plugin=True),
     Row("write_positions", "cpu", _FLOAT32, compiled.write_positions, needs_plugin=True),
 )
 

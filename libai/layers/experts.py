@@ -17,6 +17,7 @@ from libai.kernels import bfloat16
 from libai.kernels.grouped import grouped_outer, grouped_product, mix_rows, row_dots
 from libai.kernels.half_products import keeping_exemption
 from libai.kernels.handover import handed_over
+from libai.kernels.table import choose
 from libai.layers.activation import build_activation
 from libai.layers.dispatch import Dispatch
 from libai.layers.initializers import ByMatrix, InitMethod
@@ -122,9 +123,9 @@ class _Call:
     ) -> None:
         self._stacks, self._activate, self._defers = stacks, activate, defers
         self._rounds = bfloat16.in_use(x)
-        self._narrow = (
-            self._rounds and is_swiglu
-        )  # the inner features stay in bfloat16, for which SwiGLU has a kernel
+        self._is_swiglu = is_swiglu
+        # The inner features then stay in bfloat16, for which SwiGLU has a kernel.
+        self._narrow = self._rounds and is_swiglu
         self._first = [name for name in stacks if name != "down"]
         self._dispatch = None
         if chosen is not None:
@@ -156,16 +157,11 @@ class _Call:
             drows = dispatch.to_experts(_rows_of(dy), _rows_of(weights))
             product = functools.partial(self._product, self._held(x.dtype), transposed=False)
             if not self._is_idle:
-                leaves = [inner.detach().requires_grad_() for inner in self._inner]
-                with flow.enable_grad():
-                    active = self._activate(*leaves)  # cheaper to compute again than to keep
                 drows = self._operand(drows)
-                private.backward([active], [product("down", drows, narrow=self._narrow).to(active.dtype)])
-                factors = {
-                    name: (leaf.grad, self._rows) for name, leaf in zip(self._first, leaves, strict=True)
-                }
-                terms = [product(name, dinner) for name, (dinner, _) in factors.items()]
-                factors["down"] = drows, active.detach()
+                active, dinner = self._activate_back(product("down", drows, narrow=self._narrow))
+                factors = {name: (each, self._rows) for name, each in zip(self._first, dinner, strict=True)}
+                terms = list(map(product, self._first, dinner))
+                factors["down"] = drows, active
                 drows = functools.reduce(flow.add, terms).to(x.dtype)
             dx = mix_rows(dispatch.to_tokens(drows), dispatch.slots)
         gradients = _partial_like(x, dx), _partial_like(weights, dweights)
@@ -176,6 +172,18 @@ class _Call:
                 work = functools.partial(self._accumulate, name, factors.get(name))
                 WeightGradStore.put_or_run(keeping_exemption(work))
         return gradients
+
+    def _activate_back(self, dactive: flow.Tensor) -> tuple[flow.Tensor, Sequence[flow.Tensor]]:
+        """The activations, which are cheaper to compute again than to keep, and the gradients of their inputs."""
+        inner = self._inner
+        dactive = dactive.to(inner[0].dtype)
+        if self._is_swiglu and (kernel := choose("swiglu_gradients", *inner)):
+            return self._activate(*inner), kernel(dactive, *inner)  # autograd would copy all three gradients
+        leaves = [each.detach().requires_grad_() for each in inner]
+        with flow.enable_grad():
+            active = self._activate(*leaves)
+        private.backward([active], [dactive.to(active.dtype)])
+        return active.detach(), [leaf.grad for leaf in leaves]
 
     def _operand(self, x: flow.Tensor) -> flow.Tensor:
         """Under mixed precision on a CPU, what several products read is rounded once."""
