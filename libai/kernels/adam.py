@@ -7,7 +7,7 @@ from typing import Any
 
 from libai.kernels.table import choose
 from libai.runtime import flow
-from libai.runtime.optimizers import intercepting_adam_updates
+from libai.runtime.optimizers import intercepting_adam_updates, is_strided
 
 
 @contextlib.contextmanager
@@ -21,7 +21,9 @@ def adam_scaling_gradients(scale: float) -> Iterator[None]:
     def update(
         alone: Callable[..., None], tensors: Sequence[flow.Tensor], amsgrad: bool, **options: Any
     ) -> None:
-        kernel = None if amsgrad else choose("adam_update", *tensors)
+        # Only OneFlow's op for one parameter is patched to write to a strided tensor. A global one never is strided.
+        is_special = amsgrad or (tensors[0].is_local and any(map(is_strided, tensors)))
+        kernel = None if is_special else choose("adam_update", *tensors)
         if kernel is None:
             alone(tensors, scale=scale, amsgrad=amsgrad, **options)
         elif (own := [x.to_local() if x.is_global else x for x in tensors])[0].numel():

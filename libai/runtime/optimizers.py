@@ -7,7 +7,7 @@ In OneFlow 0.9.0 a parameter group is not a dict and has no "params" key, and an
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import oneflow as flow
@@ -144,6 +144,52 @@ def install() -> None:
     _take_pytorchs_keywords()
     _add_a_restored_group_once()
     _schedule_late_groups()
+    _update_strided_tensors()
+
+
+def is_strided(x: Any) -> bool:
+    """Whether `x` is a view such as a transpose. OneFlow gives an op a copy of such an input, and drops that copy."""
+    return isinstance(x, flow.Tensor) and x.is_local and not x.is_contiguous()
+
+
+def _update_strided_tensors() -> None:
+    """The optimizers' ops write to their inputs, so a strided weight or state would silently stay as it is."""
+
+    def for_one(update: Callable[..., None]) -> Callable[..., None]:
+        def call(op: Any, tensors: Sequence[flow.Tensor], *args: Any, **options: Any) -> None:
+            if not any(map(is_strided, tensors)):
+                return update(op, tensors, *args, **options)
+            weight, gradient, *state = tensors
+            with _contiguous_copies([weight, *state]) as (weight, *state):
+                update(op, (weight, gradient, *state), *args, **options)
+
+        return call
+
+    def for_many(update: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any, **options: Any) -> None:
+            with contextlib.ExitStack() as stack:
+                for name in options.keys() & {"model", "momentum_buf", "m", "v"}:
+                    options[name] = stack.enter_context(_contiguous_copies(options[name]))
+                update(*args, **options)
+
+        return call
+
+    for kind in "sgd", "momentum", "adam", "rmsprop", "adagrad", "adadelta", "lamb":
+        name = f"dispatch_{kind}_update"
+        setattr(flow._C, name, for_one(getattr(flow._C, name)))
+    for kind in "sgd", "momentum", "adam":  # with `fused=True`
+        name = f"multi_tensor_{kind}_update"
+        setattr(flow._C, name, for_many(getattr(flow._C, name)))
+
+
+@contextlib.contextmanager
+def _contiguous_copies(tensors: Sequence[flow.Tensor]) -> Iterator[list[flow.Tensor]]:
+    """`tensors`, with a copy in place of each strided one. On leaving, the copies are written back."""
+    copies = [x.detach().contiguous() if is_strided(x) else x for x in tensors]
+    yield copies
+    for x, updated in zip(tensors, copies, strict=True):
+        if updated is not x:
+            x.detach().copy_(updated)
 
 
 def _take_pytorchs_keywords() -> None:
