@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import logging
 from collections import Counter
@@ -35,7 +34,7 @@ from libai.engine.hooks.stopping import SaveOnTerminate
 from libai.engine.length import resolve_length, schedule_config
 from libai.engine.model_checks import check_model, check_training_memory
 from libai.engine.plan import RunPlan
-from libai.engine.planning import apply_plan, plan_for
+from libai.engine.planning import plan_for_trainer
 from libai.engine.run_start import start_of
 from libai.engine.startup import default_setup
 from libai.engine.trainer import EagerTrainer, GraphTrainer, TrainerBase, keeps_values
@@ -67,12 +66,8 @@ def build_checkpointer(cfg: DictConfig, model: nn.Module, **checkpointables: Any
     return Checkpointer(model, folder, **{key: settings[key] for key in options}, **checkpointables)
 
 
-def plan_of_trainer(trainer_class: Any, plan: RunPlan) -> RunPlan:
-    """A trainer that builds its own graph gets to run it, wherever a graph can run. No config shows that."""
-    if not plan.eager_by_choice or trainer_class.build_graph.__qualname__ == "DefaultTrainer.build_graph":
-        return plan
-    logger.warning("%s has its own build_graph, so this run is a graph after all.", trainer_class.__name__)
-    return dataclasses.replace(plan, use_graph=True, eager_by_choice=False)
+def builds_own_graph(trainer_class: Any) -> bool:
+    return getattr(trainer_class.build_graph, "__qualname__", "") != "DefaultTrainer.build_graph"
 
 
 class DefaultTrainer(TrainerBase):
@@ -82,9 +77,7 @@ class DefaultTrainer(TrainerBase):
         super().__init__()
         self.cfg, self._start = with_defaults(cfg), start_of(cfg)
         self._start.cancel_commit_at_exit()
-        plan = plan_for(cfg)
-        apply_plan(plan, cfg)
-        plan = plan_of_trainer(type(self), plan)
+        plan = plan_for_trainer(cfg, builds_own_graph(type(self)))
         self.global_batch_size = plan.global_batch_size
 
         seed_generators("data", cfg.train.seed)  # the same on every rank, however the script has seeded

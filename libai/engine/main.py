@@ -13,9 +13,9 @@ from libai import parallel
 from libai.config import LazyConfig, default_argument_parser
 from libai.data.classes import match_classes
 from libai.data.seeding import seed_generators
-from libai.engine.default import DefaultTrainer, build_checkpointer, plan_of_trainer
+from libai.engine.default import DefaultTrainer, build_checkpointer, builds_own_graph
 from libai.engine.harness import harness_evaluation, has_tasks
-from libai.engine.planning import plan_for
+from libai.engine.planning import plan_for_trainer
 from libai.engine.run_start import start_of
 from libai.engine.startup import default_setup
 from libai.errors import ConfigError
@@ -42,6 +42,7 @@ def main(args: Any = None, trainer_class: type[DefaultTrainer] = DefaultTrainer)
 def evaluate(cfg: DictConfig, resume: bool, trainer_class: type[DefaultTrainer]) -> None:
     """Score saved weights on `dataloader.test` and the harness's tasks, and add the results to eval_metrics.json."""
     start_of(cfg).cancel_commit_at_exit()
+    plan = plan_for_trainer(cfg, builds_own_graph(trainer_class))
     seed_generators("data", cfg.train.seed)
     tokenizer = trainer_class.build_tokenizer(cfg)
     test_loaders = trainer_class.build_test_loader(cfg, tokenizer)
@@ -62,7 +63,7 @@ def evaluate(cfg: DictConfig, resume: bool, trainer_class: type[DefaultTrainer])
             "folder that has one. To score the model as it is built, set train.evaluation.allow_initial_weights=True."
         )
     match_classes(model, None, test_loaders)
-    if plan_of_trainer(trainer_class, plan_for(cfg)).use_graph:
+    if plan.use_graph:
         model = trainer_class.build_graph(cfg, model, is_train=False)
     results = flatten_results_dict({**trainer_class.test(cfg, test_loaders, model), **score_tasks()})
     start_of(cfg).commit()

@@ -36,7 +36,6 @@ class RunPlan:
     recompute: bool
     notes: tuple[str, ...]  # where the run is not quite what the config asked for
     bitwise: bool = False
-    eager_by_choice: bool = False  # a graph could run this layout, only worse
 
     @property
     def global_batch_size(self) -> int:
@@ -95,15 +94,7 @@ def plan_run(settings: RunSettings, cluster: Cluster, num_layers: int | None = N
     if settings.bitwise and mesh.zero_stage > 1:
         notes.append("Under train.bitwise, ZeRO 2 and 3 use as much peak memory as ZeRO 1.")
     return RunPlan(
-        mesh,
-        micro,
-        steps,
-        use_graph,
-        settings.amp,
-        settings.recompute,
-        tuple(notes),
-        settings.bitwise,
-        bool(drawback),
+        mesh, micro, steps, use_graph, settings.amp, settings.recompute, tuple(notes), settings.bitwise
     )
 
 

@@ -1,5 +1,7 @@
 """Make the run plan for a config on the ranks of this run, and put it in force."""
 
+import logging
+
 from omegaconf import DictConfig
 
 from libai import parallel
@@ -11,13 +13,18 @@ from libai.kernels.cuda_masks import use_native_masks
 from libai.parallel.layout import derived_keys
 from libai.runtime import gpus, plugin
 
+logger = logging.getLogger(__name__)
+
 # The plan in force, and what its config said once the plan was in force.
 _in_force: tuple[RunPlan, RunSettings, int | None] | None = None
 
 
-def plan_for(cfg: DictConfig) -> RunPlan:
-    """The plan for `cfg`. It is computed once, unless a script edits the config after `default_setup`."""
-    settings = RunSettings.read(cfg)
+def plan_for(cfg: DictConfig, own_graph: bool = False) -> RunPlan:
+    """The plan for `cfg`, and for a trainer that has its own `build_graph` if `own_graph`.
+
+    It is computed once, unless such a trainer or an edit of the config comes after `default_setup`.
+    """
+    settings = RunSettings.read(cfg, own_graph)
     layers = layers_in(cfg, settings)
     if _in_force is not None and _in_force[1:] == (settings, layers):
         return _in_force[0]
@@ -35,7 +42,18 @@ def plan_for(cfg: DictConfig) -> RunPlan:
     return plan_run(settings, cluster, layers)
 
 
-def apply_plan(plan: RunPlan, cfg: DictConfig) -> None:
+def plan_for_trainer(cfg: DictConfig, own_graph: bool) -> RunPlan:
+    """Put a trainer's plan in force. `default_setup`, which knows no trainer, may have logged another mode."""
+    plan = plan_for(cfg, own_graph)
+    if own_graph and plan.use_graph and not plan_for(cfg).use_graph:
+        logger.warning("The trainer has its own build_graph, so this run is a graph after all.")
+        for note in plan.notes:
+            logger.warning(note)
+    apply_plan(plan, cfg, own_graph)
+    return plan
+
+
+def apply_plan(plan: RunPlan, cfg: DictConfig, own_graph: bool = False) -> None:
     """Lay this process out by the plan, and copy its sizes to the keys where users' scripts look for them."""
     global _in_force
     if plan.mesh.device_type == "cuda":
@@ -46,7 +64,7 @@ def apply_plan(plan: RunPlan, cfg: DictConfig) -> None:
     cfg.train.train_micro_batch_size = plan.micro_batch_size
     cfg.train.num_accumulation_steps = plan.accumulation_steps
     cfg.train.global_batch_size = plan.global_batch_size
-    settings = RunSettings.read(cfg)
+    settings = RunSettings.read(cfg, own_graph)
     _in_force = plan, settings, layers_in(cfg, settings)
 
 

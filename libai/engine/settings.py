@@ -27,10 +27,11 @@ class RunSettings:
     recompute: bool = False
     trace_iteration: int | None = None
     bitwise: bool = False
-    own_graph: bool = False  # the config names a graph class other than LiBai's
+    own_graph: bool = False  # the config names a graph class other than LiBai's, or the trainer builds one
 
     @classmethod
-    def read(cls, cfg: DictConfig) -> "RunSettings":
+    def read(cls, cfg: DictConfig, own_graph: bool = False) -> "RunSettings":
+        """`own_graph` says that the trainer has its own `build_graph`, which no config shows."""
         train, zero = cfg.train, cfg.train.zero_optimization
         _check_other_keys(train)
         if zero.enabled and zero.stage not in (1, 2, 3):
@@ -54,7 +55,8 @@ class RunSettings:
             recompute=bool(train.activation_checkpoint.enabled),
             trace_iteration=train.dist.pipeline_trace_iter,
             bitwise=bool(train.bitwise),
-            own_graph=any(
+            own_graph=own_graph
+            or any(
                 _is_own_graph(try_get_key(cfg, f"graph.{kind}_graph._target_")) for kind in ("train", "eval")
             ),
         )

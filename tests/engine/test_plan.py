@@ -4,8 +4,9 @@ import sys
 import pytest
 
 from libai.config import LazyConfig, get_config
+from libai.config.check import with_defaults
 from libai.engine import DefaultTrainer, default_setup, planning
-from libai.engine.default import plan_of_trainer
+from libai.engine.default import builds_own_graph
 from libai.engine.length import resolve_length
 from libai.engine.plan import Cluster, _batch_sizes, plan_run
 from libai.engine.settings import RunSettings
@@ -13,6 +14,7 @@ from libai.errors import ConfigError, ModelError
 from libai.models.utils import GraphBase
 from libai.native.gpus import Card, Gpus
 from libai.parallel.mesh import LayoutSettings, Mesh, assign_layers, parallel_sizes
+from tests.logs import logged
 from tests.ranks import ROOT
 from tests.runs import GPT
 from tests.tiny.own_graph import OwnGraph
@@ -83,12 +85,22 @@ def test_a_cpu_runs_eagerly_where_a_graph_is_worse_unless_one_is_asked_for(layou
     assert plan_run(RunSettings(layout, 1, 2), Cluster(2, gpus=Gpus(obstacle="")), 4).use_graph
     assert not plan_run(RunSettings(layout, 1, 2, graph=False), Cluster(2), 4).notes
 
+
+def test_a_trainer_with_its_own_build_graph_gets_a_graphs_plan(monkeypatch):
     class Building(DefaultTrainer):
         @classmethod
         def build_graph(cls, *arguments, **options):
             return super().build_graph(*arguments, **options)
 
-    assert [plan_of_trainer(each, plan).use_graph for each in (DefaultTrainer, Building)] == [False, True]
+    monkeypatch.setattr(planning.parallel, "get_world_size", lambda: 2)
+    monkeypatch.setattr(planning.parallel, "set_mesh", lambda mesh: None)  # there is no second rank
+    monkeypatch.setattr(planning, "_in_force", None)
+    options = "train.zero_optimization={enabled:True,stage:2}", "graph.enabled=True", "graph.required=False"
+    cfg = with_defaults(LazyConfig.apply_overrides(LazyConfig.load(GPT), options))
+    for trainer, is_graph in (DefaultTrainer, False), (Building, True), (DefaultTrainer, False):
+        with logged() as messages:
+            assert planning.plan_for_trainer(cfg, builds_own_graph(trainer)).use_graph == is_graph
+        assert any("ZeRO 2 and 3 use as much" in message for message in messages) == is_graph
 
 
 @pytest.mark.parametrize("ranks, zero_stage", [(1, 0), (1, 3), (4, 0)])
