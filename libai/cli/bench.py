@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
 
 from libai.errors import ConfigError
@@ -51,8 +52,7 @@ def _train(options: argparse.Namespace) -> int:
     from libai.bench.train.run import run_job
     from libai.launch import supervise
 
-    os.environ.pop("LIBAI_MAX_RESTARTS", None)  # a crash is a benchmark's result
-    return run_job(options.job, supervise)
+    return run_job(options.job, partial(supervise, heals=False))
 
 
 def _checkpoint(options: argparse.Namespace) -> int:
@@ -62,4 +62,5 @@ def _checkpoint(options: argparse.Namespace) -> int:
     from libai.launch import launch
 
     cases, storage_options = read_scenarios(Path(find_file(options.scenarios, "bench")), options.name)
-    return Benchmark(launch, options.output_dir, options.checkpoint_dir, storage_options).run(cases)
+    start = partial(launch, heals=False)
+    return Benchmark(start, options.output_dir, options.checkpoint_dir, storage_options).run(cases)

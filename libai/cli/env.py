@@ -6,6 +6,7 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import libai
@@ -52,11 +53,11 @@ def _check() -> int:
     from libai.native.gpus import gpus_of_host
     from libai.runtime.gpus import visible_cards
 
-    os.environ.pop("LIBAI_MAX_RESTARTS", None)  # a crash is a check's result
+    start = partial(supervise, heals=False)
     print("\nChecking. This can take a few minutes.\n", flush=True)
-    rows, crashes = run_checks(1, supervise)
+    rows, crashes = run_checks(1, start)
     if gpus_of_host(visible_cards(), ranks=2).usable:
-        more_rows, more_crashes = run_checks(2, supervise)
+        more_rows, more_crashes = run_checks(2, start)
         rows, crashes = rows + more_rows, crashes + more_crashes
     passed = sum(row.passed for row in rows)
     print(as_markdown(rows), *crashes, f"{passed} of {len(rows)} checks passed.", sep="\n\n")

@@ -14,25 +14,32 @@ from libai.utils.failure import describe
 __all__ = ["launch", "supervise"]
 
 
-def launch(script: str, args: Sequence[str], nproc: int | str, command: str) -> int:
+def launch(script: str, args: Sequence[str], nproc: int | str, command: str, *, heals: bool = True) -> int:
     """Run `script` (a file, or `module:function`) on `nproc` ranks of this host; return the exit code.
 
-    `command` is what the user typed, for the run's record. Call this from the main thread.
+    `command` is what the user typed, for the run's record. Without `heals`, LIBAI_MAX_RESTARTS has no effect: for
+    a benchmark or a check, a crash is a result. Call this from the main thread.
     """
-    message, code = supervise(script, args, nproc, command)
+    message, code = supervise(script, args, nproc, command, heals=heals)
     if message:
         tell(message)
     return code
 
 
 def supervise(
-    script: str, args: Sequence[str], nproc: int | str, command: str, watch: Callable[[], str] = str
+    script: str,
+    args: Sequence[str],
+    nproc: int | str,
+    command: str,
+    watch: Callable[[], str] = str,
+    *,
+    heals: bool = True,
 ) -> tuple[str, int]:
     """`launch`, but the cause of a failure is returned. The run also fails once `watch()` gives a cause."""
     try:
         settings = read_settings(script, args, nproc, os.environ.get("LIBAI_COMMAND", command))
         ensure_built()  # once here, so that the ranks find the kernels compiled
-        restarts, most, saved_runs = 0, settings.max_restarts, 0
+        restarts, most, saved_runs = 0, settings.max_restarts if heals else 0, 0
         while True:
             attempt = Supervisor(settings, watch, saved_runs)
             message, code = attempt.run()

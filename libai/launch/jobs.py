@@ -2,10 +2,10 @@
 
 import os
 import subprocess
-import sys
 from collections.abc import Mapping
 
 from libai.errors import ConfigError
+from libai.launch.terminal import tell
 
 _APART = "For separate runs, set NODE=1."
 # SLURM numbers its own steps, such as the shell of `salloc`, from here on.
@@ -31,7 +31,7 @@ def place_in_job(env: Mapping[str, str]) -> dict[str, str]:
             f"with NODE (the number of hosts), NODE_RANK (this one's, from 0) and ADDR (host 0's address). {_APART}"
         )
     if "JOB_COMPLETION_INDEX" in env:
-        _say("This pod of an indexed job trains alone. To join the pods, set NODE, NODE_RANK and ADDR.")
+        tell("This pod of an indexed job trains alone. To join the pods, set NODE, NODE_RANK and ADDR.")
     return {}
 
 
@@ -62,7 +62,7 @@ def _in_slurm(env: Mapping[str, str]) -> dict[str, str]:
     step = _count(env, "SLURM_STEP_ID")
     if "SLURM_STEP_NODELIST" not in env or step >= _FIRST_SPECIAL_STEP:
         if (hosts := _count(env, "SLURM_JOB_NUM_NODES")) > 1:
-            _say(
+            tell(
                 f"This run uses one of the job's {hosts} hosts. For all, start it with `srun --ntasks-per-node=1`."
             )
         return {}
@@ -87,7 +87,7 @@ def was_requeued() -> bool:
 
 
 def requeue() -> None:
-    _say(f"Putting job {slurm_job()} back in SLURM's queue.")
+    tell(f"Putting job {slurm_job()} back in SLURM's queue.")
     _scontrol("requeue", slurm_job())
 
 
@@ -100,7 +100,3 @@ def _scontrol(*words: str) -> str:
             "Submit it again with --resume." if words[0] == "requeue" else "Set NODE, NODE_RANK and ADDR."
         )
         raise ConfigError(f"`scontrol {' '.join(words)}` failed: {cause.strip()}. {remedy}") from None
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -181,6 +181,17 @@ def test_bad_settings_are_refused(nproc, env, expected, monkeypatch, capsys):
     assert expected in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("heals, starts", [(True, 2), (False, 1)])
+def test_a_launch_that_must_not_heal_ignores_the_restarts(heals, starts, tmp_path, monkeypatch):
+    monkeypatch.setenv("LIBAI_MAX_RESTARTS", "1")
+    (script := tmp_path / "dies.py").write_text(
+        "import os, sys\nos.write(os.open(sys.argv[1], os.O_WRONLY | os.O_APPEND), b'x')\nos.kill(os.getpid(), 9)"
+    )
+    (marks := tmp_path / "marks").touch()
+    assert launch(str(script), [str(marks)], 1, "", heals=heals) == 137
+    assert marks.read_text() == "x" * starts
+
+
 def test_a_missing_script_is_named(capsys):
     assert launch("tools/trian_net.py", [], 1, "") == 1
     assert "'tools/trian_net.py' is not a file" in capsys.readouterr().err
