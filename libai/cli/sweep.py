@@ -1,4 +1,4 @@
-"""libai sweep CONFIG N --over KEY=A,B [--over ...] [key=value ...]"""
+"""libai sweep CONFIG N --over KEY=A,B [--over ...] [--script FILE] [key=value ...]"""
 
 import argparse
 
@@ -22,14 +22,17 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--over", action="append", required=True, metavar="KEY=A,B", help="a key and its values"
     )
+    parser.add_argument(
+        "--script", metavar="FILE", help="a training script of your own, which takes --config-file"
+    )
     parser.add_argument("opts", nargs="*", default=[], metavar="key=value", help="overrides for all points")
     options = parser.parse_intermixed_args(argv)
 
     from libai.sweep.grid import points_of
-    from libai.sweep.run import run_sweep
+    from libai.sweep.run import DEFAULT_SCRIPT, run_sweep
 
     points = points_of(options.over, options.opts)
-    if read_settings("libai.engine.main:main", [], options.nproc, "").hosts > 1:
+    if read_settings(options.script or DEFAULT_SCRIPT, [], options.nproc, "").hosts > 1:
         raise ConfigError("A sweep runs on one host. Give each host a part of the grid, with NODE=1.")
     start = lambda script, args, command: supervise(script, args, options.nproc, command)
-    return run_sweep(find_file(options.config), options.nproc, points, options.opts, start)
+    return run_sweep(find_file(options.config), options.nproc, points, options.opts, start, options.script)

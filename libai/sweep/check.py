@@ -22,13 +22,17 @@ _WITHOUT_EFFECT = {"train.output_dir", "train.time_limit_minutes"}
 
 
 def main() -> None:
-    """The argument is a file with `config`, `overrides` and `points`. Its `.checked` twin gets the results."""
+    """The argument is a file of `config`, `overrides`, `points` and `script`. Its `.checked` twin gets the results."""
     request = Path(sys.argv[1])
     asked = json.loads(request.read_text())
+    if script := asked["script"]:
+        sys.path.insert(
+            0, str(Path(script).resolve().parent)
+        )  # as in a run: the config may import from there
     results = []
     for point in map(Point, asked["points"]):
         try:
-            results.append(_check(asked["config"], asked["overrides"], point))
+            results.append(_check(asked["config"], asked["overrides"], point, script))
         except LibaiError as error:
             raise ConfigError(
                 f"Nothing has run, because of the point {' '.join(point.overrides)}. {error}"
@@ -37,13 +41,15 @@ def main() -> None:
         request.with_suffix(".checked").write_text(json.dumps(results))
 
 
-def _check(config: str, overrides: list[str], point: Point) -> dict[str, Any]:
+def _check(config: str, overrides: list[str], point: Point, script: str | None) -> dict[str, Any]:
     flow.manual_seed(0)  # as in a run, so that a module which the config builds is the same each time
     cfg = LazyConfig.apply_overrides(LazyConfig.load(config), [*overrides, *point.overrides])
     check_sections(cfg, trains=True)
     plan_for(cfg)
     train, evaluation = cfg.train, cfg.train.evaluation
     saved = {key: value for key, value in as_saved(cfg).items() if key not in _WITHOUT_EFFECT}
+    if script:
+        saved["--script"] = Path(script).name
     digest = xxhash.xxh64_hexdigest(json.dumps(saved, sort_keys=True, default=str).encode())
     folders = [f"train.output_dir={escape(str(Path(train.output_dir, point.name)))}"]
     if (

@@ -18,19 +18,26 @@ from libai.utils.failure import INTERRUPTED, TERMINATED
 from libai.utils.json_files import read_object
 
 VERSION = 1
+DEFAULT_SCRIPT = "libai.engine.main:main"
+_STATUSES = "unfinished", "finished", "diverged", "failed"
 # A script's arguments and the command to record, to the cause of its failure and its exit code.
 Start = Callable[[str, Sequence[str], str], tuple[str, int]]
 
 
 def run_sweep(
-    config: str, ranks: str, points: Sequence[Point], overrides: Sequence[str], start: Start
+    config: str,
+    ranks: str,
+    points: Sequence[Point],
+    overrides: Sequence[str],
+    start: Start,
+    script: str | None = None,
 ) -> int:
-    """Returns the exit code, which is 0 if every point has finished or diverged."""
+    """Returns the exit code, which is 0 if every point has finished or diverged. `script` is the user's own."""
     require_plotly()
     with tempfile.TemporaryDirectory() as scratch:
         request = Path(scratch, "points.json")
         values = [point.values for point in points]
-        request.write_text(json.dumps(dict(config=config, overrides=overrides, points=values)))
+        request.write_text(json.dumps(dict(config=config, overrides=overrides, points=values, script=script)))
         message, code = start("libai.sweep.check:main", [str(request)], "libai sweep")
         if code:
             _say(message)
@@ -53,8 +60,12 @@ def run_sweep(
             _set_aside(root / point.name)
         record.note(point, facts["digest"], "unfinished")
         words = [*overrides, *point.overrides, *facts["folders"], *["--resume"] * (earlier is not None)]
-        command = shlex.join(["libai", "train", config, ranks, *words])
-        message, code = start("libai.engine.main:main", ["--config-file", config, *words], command)
+        arguments = ["--config-file", config, *words]
+        if script:
+            command = ["python", "-m", "libai.launch", "--nproc", ranks, script, *arguments]
+        else:
+            command = ["libai", "train", config, ranks, *words]
+        message, code = start(script or DEFAULT_SCRIPT, arguments, shlex.join(command))
         if code in (INTERRUPTED, TERMINATED):
             _say(f"{message}\nThe same command goes on with the sweep.")
             return code
@@ -87,7 +98,12 @@ class _Record:
         content = read_object(path, ConfigError) if path.exists() else dict(version=VERSION, points={})
         if content.get("version") != VERSION:
             raise ConfigError(f"{path} has version {content.get('version')}, and this LiBai reads {VERSION}.")
-        self.points: dict[str, Any] = content["points"]  # type: ignore[assignment]
+        self.points: dict[str, Any] = content.get("points")  # type: ignore[assignment]
+        if not isinstance(self.points, dict):
+            raise ConfigError(f'{path} has no "points" object. Delete the file to run all points afresh.')
+        for name, entry in self.points.items():
+            if not isinstance(entry, dict) or entry.get("status") not in _STATUSES:
+                raise ConfigError(f'{path}: the "status" of {name} must be one of {", ".join(_STATUSES)}.')
 
     def status(self, point: Point, digest: str) -> str | None:
         entry = self.points.get(point.name, {})

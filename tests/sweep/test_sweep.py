@@ -6,6 +6,7 @@ import pytest
 
 from libai.errors import ConfigError
 from libai.sweep.grid import Point, points_of
+from libai.sweep.run import _Record
 from libai.sweep.table import table_of
 from libai.utils.events import EventStorage
 from tests.ranks import launch_env
@@ -42,6 +43,33 @@ def test_a_sweep_passes_a_diverging_point_and_a_wider_one_skips_what_is_done(tmp
     finished = [[rate, f"{losses[rate]:.5g}", "finished"] for rate in sorted(losses, key=losses.get)]
     assert table(second) == [["optim.lr", "eval/lm_loss", "status"], *finished, ["1e30", "-", "diverged"]]
     assert "optim.lr=1e-2" in (tmp_path / "report.html").read_text()
+
+
+def test_a_script_of_the_users_own_runs_each_point(tmp_path):
+    (script := tmp_path / "mine.py").write_text(
+        "import sys, pathlib\n"
+        "folder = pathlib.Path(sys.argv[-1].partition('=')[2])\n"
+        "folder.mkdir()\n"
+        "(folder / 'arguments').write_text(' '.join(sys.argv[1:]))\n"
+    )
+    result = sweep(tmp_path / "runs", "--over", "optim.lr=0.5", "--script", script)
+    assert result.returncode == 0, result.stderr
+    arguments = (tmp_path / "runs/optim.lr=0.5/arguments").read_text().split()
+    assert arguments[:2] == ["--config-file", str(GPT)] and "optim.lr=0.5" in arguments
+
+
+@pytest.mark.parametrize(
+    "points, message",
+    [
+        (None, 'no "points"'),
+        ({"a=1": "failed"}, "of a=1"),
+        ({"a=1": {"status": "done"}}, "one of unfinished"),
+    ],
+)
+def test_a_record_that_was_edited_wrongly_is_refused(tmp_path, points, message):
+    (path := tmp_path / "sweep.json").write_text(json.dumps(dict(version=1, points=points)))
+    with pytest.raises(ConfigError, match=message):
+        _Record(path)
 
 
 def test_a_mistake_in_the_last_point_is_found_before_the_first_starts(tmp_path):
