@@ -20,6 +20,7 @@ MORE += ["gpt drop clip dp2", "gpt drop clip pp3 recompute", "gpt drop clip dp2 
 MORE += ["gpt drop clip eager threads2", "gpt wide dp2 zero1", "plain drop dp2 pp2 zero1 recompute"]
 MORE += ["gpt wide threads3", "gpt drop clip dp3 zero3", "plain drop dp3 zero2"]
 MORE += ["gpt_sgd drop dp3 zero1", "user drop dp3 zero3", "t5 drop dp2 zero3 recompute"]
+MORE += ["plain model.flaw=hooked dp2 zero1"]
 MORE += [
     f"{config} drop {layout}"
     for config in ("llama", "bert", "vit", "swin", "experts", "deepseek", "lora_gpt", "packed", "muon")
@@ -34,6 +35,7 @@ REFUSED = {
     "plain model.flaw=drifts": "run twice, and gave two gradients",
     "plain model.flaw=draws": "Python's or NumPy's generator .* train.bitwise does not cover",
     "plain model.flaw=batch_norm": "running statistics of norm",
+    "plain model.flaw=hooked dp2 zero3": "gradient hook of mix.weight under ZeRO 3",
     "plain model.flaw=shares pp2": "with a pipeline: .* two gradients for rare",
     "plain model.flaw=skips pp2 interleaved": "sent to several stages",
 }

@@ -6,6 +6,7 @@ import oneflow as flow
 from oneflow import nn
 from oneflow.nn import functional as F
 
+from libai import layers
 from libai.utils import distributed as dist
 
 WIDTH = 24
@@ -32,6 +33,9 @@ class PlainModel(nn.Module):
         self.rare = nn.Parameter(flow.zeros(WIDTH))
         if flaw == "batch_norm":
             self.norm = nn.BatchNorm1d(8)
+        if flaw == "hooked":  # ZeRO 3 splits the weights of LiBai's layers only
+            self.mix = layers.Linear(WIDTH, WIDTH)
+            self.mix.weight.register_hook(lambda gradient: gradient / 2)
         self.blocks = nn.ModuleList([Block(index, dropout) for index in range(hidden_layers)])
 
     def forward(self, input_ids, labels):
@@ -45,6 +49,8 @@ class PlainModel(nn.Module):
         x = first = self.tokens(input_ids) * 0.3 + self.places + self.wave
         if self.training and input_ids[0, 0].item() % 3 == 0:
             x = x + self.rare
+        if self.flaw == "hooked":
+            x = self.mix(x)
         for block in self.blocks:
             x = block(x)
             if self.flaw == "skips":
