@@ -6,6 +6,7 @@ import json
 import sys
 
 from libai.config.shipped import find_file
+from libai.launch.bootstrap import use_ranks_import_path
 
 
 def _count(text: str) -> int:
@@ -50,6 +51,7 @@ def main(argv: list[str]) -> int:
     from libai.planner.measure import measure_this_host
     from libai.planner.survey import survey
 
+    use_ranks_import_path()  # so that the config's imports mean the same as in training
     with contextlib.redirect_stdout(sys.stderr):  # what a user's code prints is no part of the JSON
         cfg = LazyConfig.apply_overrides(LazyConfig.load(find_file(options.config)), options.opts)
         warnings = check_sections(cfg, trains=True)

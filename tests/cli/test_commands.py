@@ -55,3 +55,14 @@ def test_a_job_scripts_variables_do_not_make_a_command_wait_for_ranks():
     job = dict(WORLD_SIZE=2, RANK=0, LOCAL_RANK=0, MASTER_ADDR="127.0.0.1", MASTER_PORT=1, LIBAI_LOOPBACK=1)
     command = [sys.executable, "-m", "libai.cli", "env"]
     assert "CPU kernels" in subprocess.check_output(command, env=launch_env(job), text=True, timeout=240)
+
+
+def test_plan_imports_from_the_working_folder_as_training_does(tmp_path, monkeypatch, capsys):
+    (tmp_path / "beside_the_config.py").write_text(
+        "from libai.errors import ConfigError\nraise ConfigError('found')"
+    )
+    (tmp_path / "run.py").write_text("import beside_the_config")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder not in ("", ".")])
+    assert main(["plan", "run.py", "2"]) == 1
+    assert "ConfigError: found" in capsys.readouterr().err
