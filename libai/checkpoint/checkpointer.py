@@ -14,7 +14,7 @@ from libai.checkpoint.background import BackgroundSave, Snapshot
 from libai.checkpoint.catalog import LAST, Catalog
 from libai.checkpoint.claim import FileLock, Lease, claim
 from libai.checkpoint.manifest import MAX_CHUNK_BYTES
-from libai.checkpoint.objects import kind_of
+from libai.checkpoint.objects import kind_of, require_savable
 from libai.checkpoint.outcome import DamagedCheckpointError, gather, on_main, together
 from libai.checkpoint.saving import Save
 from libai.checkpoint.store import open_store, protocol_of, redact
@@ -165,6 +165,11 @@ class Checkpointer:
             self._pending = save.start(self._snapshot)
         else:
             save.run()
+
+    def rehearse(self) -> None:
+        """Raise now if a save would refuse the type of some state. Nothing is written. Every rank must call this."""
+        if any(gather(lambda: self._save_to_disk)):
+            gather(lambda: require_savable(self._objects()))
 
     def wait(self) -> None:
         """Return once a background save is complete, or raise its error.

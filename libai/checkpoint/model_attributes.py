@@ -6,6 +6,7 @@ unbroken one. Tensors count too, since a cached table is of no use without the l
 
 import copy
 import types
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,7 +31,7 @@ _GLOBAL = "$global"  # a global tensor is stored as {_GLOBAL: its whole value}, 
 class ModelAttributes:
     """Notes the attributes of a newly built `model`. Its state is those that differ from then.
 
-    Followed are numbers, text, arrays and tensors without gradients, and lists and dicts of them. They may be
+    Followed are numbers, text, arrays and tensors without gradients, and collections of them. They may be
     attributes of a module, or of a user's object that a module holds, such as a dataclass.
     """
 
@@ -83,7 +84,9 @@ class ModelAttributes:
             beside = [present, *(owner.parameters() if isinstance(owner, nn.Module) else ())]
             placements = (x.placement for x in tensors_in(beside) if x.is_global)
             value = _restored(stored, next(placements, parallel.get_stage_placement(0)))
-            if type(present) is type(value) is dict:  # in place, since a hook may hold the same dict
+            if (
+                isinstance(present, dict) and type(value) is dict
+            ):  # in place, since a hook may hold the same dict
                 present.clear()
                 present.update(value)
             elif type(present) is type(value) is list:
@@ -108,10 +111,16 @@ def _is_state(value: Any, depth: int = 3) -> bool:
         return not value.requires_grad and not isinstance(value, nn.Parameter)
     if isinstance(value, np.ndarray):
         return value.size <= _MOST_ITEMS and value.dtype in DTYPES.values()
-    if type(value) in (list, tuple, dict):
+    if type(value) in (deque, set):
+        return len(value) <= _MOST_ITEMS and all(map(_is_scalar, value))
+    if type(value) in (list, tuple, dict, Counter, OrderedDict, defaultdict):
         items = [*value, *value.values()] if isinstance(value, dict) else value
         return depth > 0 and len(value) <= _MOST_ITEMS and all(_is_state(item, depth - 1) for item in items)
-    return isinstance(value, int | float | str | None) and type(value).__module__ in ("builtins", "numpy")
+    return value is None or _is_scalar(value)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float | str) and type(value).__module__ in ("builtins", "numpy")
 
 
 def _frozen(value: Any) -> Any:

@@ -55,12 +55,28 @@ def describe(objects: Mapping[str, Any], tensors: dict[str, Any]) -> dict[str, A
             for tensor, names in names_by_tensor(_without_base(obj, saved)):
                 tensors[key := f"{name}/{names[0]}"] = tensor
                 saved["weights"].update(dict.fromkeys(names, key))
-        elif kind == "optimizer":
-            saved.update(describe_optimizer(name, objects, tensors))
         else:
-            state = scheduler_state(obj) if kind == "scheduler" else obj.state_dict()
-            saved["state"] = tree.encode(state, name, tensors)
+            saved.update(_describe_state(name, kind, objects, tensors))
     return described
+
+
+def _describe_state(
+    name: str, kind: str, objects: Mapping[str, Any], tensors: dict[str, Any]
+) -> dict[str, Any]:
+    if kind == "optimizer":
+        return describe_optimizer(name, objects, tensors)
+    state = scheduler_state(objects[name]) if kind == "scheduler" else objects[name].state_dict()
+    return {"state": tree.encode(state, name, tensors)}
+
+
+def require_savable(objects: Mapping[str, Any]) -> None:
+    """Raise the `CheckpointError` that a save would, if some state is of a type that cannot be stored."""
+    for name, obj in objects.items():
+        try:
+            if (kind := kind_of(name, obj)) != "module":
+                _describe_state(name, kind, objects, {})
+        except (AttributeError, LookupError):
+            continue  # a user's `state_dict` may read what only a later update makes
 
 
 def _without_base(module: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:

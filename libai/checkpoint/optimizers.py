@@ -6,6 +6,7 @@ that the checkpoint has already, so that a `state_dict()` which repeats the stat
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from libai.runtime.optimizers import ParamGroup, options_of, own_attributes, sta
 
 if TYPE_CHECKING:
     from libai.checkpoint.objects import Restoration
+from libai.utils.user_code import is_plain_set
 
 logger = logging.getLogger(__name__)
 _WHOLE_STATE = "$value"  # the one slot of a parameter whose state is not a dict
@@ -42,10 +44,15 @@ def _names(optimizer: Any, objects: Mapping[str, Any]) -> dict[flow.Tensor, str]
 def _mapped(function: Callable[[Any], Any], value: Any, depth: int = tree.MAX_DEPTH) -> Any:
     """`value` with `function` applied to every key and leaf."""
     if depth and isinstance(value, Mapping):
-        return {_mapped(function, k, depth - 1): _mapped(function, v, depth - 1) for k, v in value.items()}
+        items = {_mapped(function, k, depth - 1): _mapped(function, v, depth - 1) for k, v in value.items()}
+        return tree.with_default(items, tree.default_of(value))
     if depth and isinstance(value, list | tuple):
-        items = [_mapped(function, item, depth - 1) for item in value]
-        return items if isinstance(value, list) else tuple(items)
+        listed = [_mapped(function, item, depth - 1) for item in value]
+        return listed if isinstance(value, list) else tuple(listed)
+    if depth and isinstance(value, deque):
+        return deque((_mapped(function, item, depth - 1) for item in value), value.maxlen)
+    if is_plain_set(value):  # it may hold the `id()` of parameters
+        return set(map(function, value))
     return function(value)
 
 

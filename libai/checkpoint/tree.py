@@ -4,6 +4,7 @@ What JSON lacks is written as an object with the key `$`, which says what it sta
 """
 
 import math
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +12,11 @@ import numpy as np
 
 from libai.errors import CheckpointError
 from libai.runtime import flow
+from libai.utils.user_code import is_plain_set
 
 MAX_DEPTH = 64
+# The factories of a `defaultdict` that can be stored, by name.
+_DEFAULTS = {factory.__name__: factory for factory in (int, float, list, set, dict)}
 
 
 def encode(value: Any, path: str, tensors: dict[str, Any], depth: int = 0) -> Any:
@@ -42,14 +46,35 @@ def encode(value: Any, path: str, tensors: dict[str, Any], depth: int = 0) -> An
     if isinstance(value, list | tuple):
         items = [child(index, item) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"$": "tuple", "value": items}
+    if isinstance(value, deque):
+        return {"$": "deque", "value": [child(*each) for each in enumerate(value)], "maxlen": value.maxlen}
+    if is_plain_set(value):
+        return {"$": "set", "value": [child(item, item) for item in sorted(value, key=repr)]}
     if isinstance(value, Mapping):
-        if all(isinstance(key, str) and key != "$" for key in value):
+        default = default_of(value)
+        if not default and all(isinstance(key, str) and key != "$" for key in value):
             return {key: child(key, item) for key, item in value.items()}
-        return {"$": "dict", "value": [[child(key, key), child(key, item)] for key, item in value.items()]}
+        pairs = [[child(key, key), child(key, item)] for key, item in value.items()]
+        return {"$": "dict", "value": pairs, **({"default": default} if default else {})}
     raise CheckpointError(
         f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Use numbers, strings, lists, "
-        "tuples, dicts, NumPy arrays and tensors."
+        "tuples, deques, dicts, sets of numbers or strings, NumPy arrays and tensors."
     )
+
+
+def default_of(mapping: Mapping) -> str:
+    """What `mapping` gives for a missing key. Its owner's `counts[key] += 1` must still work after a resume."""
+    if isinstance(mapping, Counter):
+        return "Counter"
+    factory = getattr(mapping, "default_factory", None)
+    return next((name for name, known in _DEFAULTS.items() if known is factory), "")
+
+
+def with_default(items: dict, default: str) -> dict:
+    """`items` as the kind of dict that `default_of` has named."""
+    if default == "Counter":
+        return Counter(items)
+    return defaultdict(_DEFAULTS[default], items) if default in _DEFAULTS else items
 
 
 def decode(node: Any, make_tensor: Callable[[str, str], Any], depth: int = 0) -> Any:
@@ -65,8 +90,12 @@ def decode(node: Any, make_tensor: Callable[[str, str], Any], depth: int = 0) ->
             return float(text)
         case {"$": "tuple", "value": items}:
             return tuple(map(child, items))
+        case {"$": "deque", "value": items, "maxlen": int() | None as maxlen}:
+            return deque(map(child, items), maxlen)
+        case {"$": "set", "value": items}:
+            return set(map(child, items))
         case {"$": "dict", "value": pairs}:
-            return {child(key): child(item) for key, item in pairs}
+            return with_default({child(key): child(item) for key, item in pairs}, node.get("default", ""))
         case {"$": "array" | "tensor" | "global" as kind, "value": key}:
             return make_tensor(kind, key)
         case {"$": _}:

@@ -1,5 +1,6 @@
 """What an optimizer holds: parameters, other optimizers that it wraps, and state."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,7 +50,7 @@ def state_tensors(tables: list[dict], parameter: flow.Tensor) -> Iterator[flow.T
     pending = [table[parameter] for table in tables if parameter in table]
     while pending:
         value = pending.pop()
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, dict | list | tuple | deque):
             pending += value.values() if isinstance(value, dict) else value
         elif isinstance(value, flow.Tensor) and value.is_global and not value.requires_grad:
             yield value

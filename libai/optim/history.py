@@ -5,6 +5,7 @@ holds only what has changed since the start, such as a rate that a hook set, and
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from libai.optim.contents import parameters_of, parts_of, tables_of
 from libai.optim.state import create_state
 from libai.runtime import flow, nn
 from libai.runtime.optimizers import LR_FOLLOWS, ParamGroup, options_of, own_attributes, steps_counted
+from libai.utils.user_code import is_plain_set
 
 logger = logging.getLogger(__name__)
 _ATTRIBUTE = "_libai_history"
@@ -73,7 +75,7 @@ class History:
 
     @staticmethod
     def is_plain(value: Any) -> bool:
-        """Whether `value` is made of numbers, strings, arrays and tensors, in lists, tuples and dicts."""
+        """Whether `value` is made of numbers, strings, arrays and tensors, in lists, tuples, deques, sets and dicts."""
         return _copied(value) is not _OPAQUE
 
     def is_same(self, first: Any, now: Any) -> bool:
@@ -81,7 +83,7 @@ class History:
             return first is now and isinstance(now, flow.Tensor) and now in self.first_members
         if isinstance(now, dict) and isinstance(first, dict):
             return self.is_same(list(first.items()), list(now.items()))
-        if isinstance(now, list | tuple) and isinstance(first, list | tuple):
+        if isinstance(now, list | tuple | deque) and isinstance(first, list | tuple | deque):
             return len(first) == len(now) and all(map(self.is_same, first, now))
         return first == now
 
@@ -149,7 +151,9 @@ def _copied(value: Any, depth: int = 16) -> Any:
     """A copy of plain data that shares its tensors, or `_OPAQUE` if `value` holds anything else."""
     if value is None or isinstance(value, bool | int | float | str | np.number | np.ndarray | flow.Tensor):
         return value
-    if not depth or not isinstance(value, dict | list | tuple) or isinstance(value, ParamGroup):
+    if is_plain_set(value):
+        return set(value)
+    if not depth or not isinstance(value, dict | list | tuple | deque) or isinstance(value, ParamGroup):
         return _OPAQUE
     items = [_copied(item, depth - 1) for item in (value.items() if isinstance(value, dict) else value)]
     if any(item is _OPAQUE for item in items):

@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from numbers import Number
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -63,3 +64,8 @@ def users_line(error: BaseException | None = None) -> str:
     )
     lines = (describe_line(f.f_code.co_filename, n) for f, n in frames if is_users_file(f.f_code.co_filename))
     return next(lines, "")
+
+
+def is_plain_set(value: Any) -> bool:
+    """Whether `value` is a set of numbers and strings, which a checkpoint can hold in a fixed order."""
+    return isinstance(value, set) and all(isinstance(item, Number | str) for item in value)

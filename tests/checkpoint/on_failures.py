@@ -73,8 +73,8 @@ with no_room_on(1), same_error("File too large"):
             time.sleep(0.01)
     saver.wait()
 
-with same_error("holder/bad is a set"):
-    Checkpointer(filled(2.0), ROOT, holder=Holder({"bad": {1} if RANK else 1})).save("new")
+with same_error("holder/bad is a range"):
+    Checkpointer(filled(2.0), ROOT, holder=Holder({"bad": range(1) if RANK else 1})).save("new")
 
 # As scripts written for one process do it; the next save also clears away the failed ones.
 Checkpointer(filled(3.0), ROOT, save_to_disk=RANK == 0).save("newest", iteration=3)

@@ -29,7 +29,7 @@ class HookBase:
         pass
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run must get back: numbers, strings and tensors, in lists and dicts.
+        """What a resumed run must get back: numbers, strings and tensors, in lists, deques and dicts.
 
         The trainer saves it in each checkpoint.
         """

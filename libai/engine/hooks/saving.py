@@ -104,6 +104,8 @@ class PeriodicCheckpointer(HookBase):
 
     def after_step(self) -> None:
         self._checkpointer.poll()
+        if self.trainer.iter == self.trainer.start_iter:  # the first save may be hours away
+            self._checkpointer.rehearse()
         self.step(self.trainer.iter)
 
     def after_train(self) -> None:
