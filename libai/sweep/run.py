@@ -97,7 +97,9 @@ class _Record:
         self._path = path
         content = read_object(path, ConfigError) if path.exists() else dict(version=VERSION, points={})
         if content.get("version") != VERSION:
-            raise ConfigError(f"{path} has version {content.get('version')}, and this LiBai reads {VERSION}.")
+            raise ConfigError(
+                f"{path} has version {content.get('version')!r}, and this LiBai reads {VERSION}."
+            )
         self.points: dict[str, Any] = content.get("points")  # type: ignore[assignment]
         if not isinstance(self.points, dict):
             raise ConfigError(f'{path} has no "points" object. Delete the file to run all points afresh.')
