@@ -219,7 +219,8 @@ double WorkOf(const Product& p) { return (p.m + kFetch) * p.n * p.k; }
 
 // The size of each thread's part of c, for the cut into which the slowest thread has the least to do.
 std::pair<Index, Index> PartOfEachThread(const Product& p, Index threads) {
-  if (IsByDots(p)) return {p.m, RoundUp(Pieces(p.n, threads), kLine)};
+  // Dots cannot be taken over once they have begun, so each thread's share comes in pieces of a megabyte or so.
+  if (IsByDots(p)) return {p.m, RoundUp(Pieces(p.n, threads * std::max<Index>(1, p.n * p.k / threads >> 18)), kLine)};
   std::pair<Index, Index> best;
   double least = INFINITY;
   for (Index down = 1; down <= threads; ++down) {
