@@ -199,7 +199,7 @@ void MultiplyByTiles(Part& part) {
         const Index count = std::min<Index>(kPanel, columns.size() - j);
         MultiplyTile({std::min<Index>(kTileRows, rows.size() - r), count, terms.size(),
                       strip.data + r / kTileRows * strip.tile, strip.row, strip.step,
-                      panels + j * terms.size(), RoundUp(count, kLanes), p.alpha, terms.begin ? 1 : p.beta,
+                      panels + j * terms.size(), p.alpha, terms.begin ? 1 : p.beta,
                       p.c + (rows.begin + r) * p.stride + columns.begin + j, p.stride,
                       near_end && !next_strip.lines ? &next_block : &next_strip});
       }

@@ -27,9 +27,8 @@ struct Prefetcher {
 struct Tile {
   Index rows, columns, depth;
   const float* a;
-  Index a_row, a_step;  // floats from one row of a to the next, and from one term to the next
-  const float* b;
-  Index b_step;  // its rows are read in whole vectors, also beyond `columns`
+  Index a_row, a_step;  // floats from one row of a to the next, and from one term to the next. One of them is 1
+  const float* b;  // its rows lie side by side, each padded to whole vectors
   float alpha, beta;
   float* c;
   Index stride;
