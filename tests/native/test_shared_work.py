@@ -42,3 +42,19 @@ def test_large_copies_and_fills_reach_the_last_byte():
     assert np.array_equal(read(x.clone()), values)
     x[1:-1].zero_()
     assert np.flatnonzero(read(x)).tolist() == [0, len(values) - 1]
+
+
+def test_a_large_copy_may_overlap_its_source():
+    """As when a queue of features moves along by a batch."""
+    script = """
+import numpy as np
+from libai.runtime import flow
+
+values = np.arange(2_000_000, dtype="f").reshape(-1, 100)
+x = flow.tensor(values)
+for to, source in 3 * [(slice(3, None), slice(-3)), (slice(-700), slice(700, None))]:
+    x[to].copy_(x[source])
+    values[to] = values[source]
+    assert np.array_equal(x.numpy(), values)
+"""
+    subprocess.run([sys.executable, "-c", script], env=launch_env({"OMP_NUM_THREADS": 3}), check=True)

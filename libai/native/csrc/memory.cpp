@@ -40,7 +40,9 @@ void Clear(Index n, float* y) {
 constexpr size_t kBlockBytes = kBlockElements * sizeof(float), kLeastSharedBytes = 4 * kBlockBytes;
 
 void* CopyBytes(void* to, const void* from, size_t bytes) {
-  if (bytes < kLeastSharedBytes || thread_count == 1) return std::memcpy(to, from, bytes);
+  // `x[1:].copy_(x[:-1])` arrives here too, and one block would overwrite what another has yet to read.
+  const size_t apart = std::abs(reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from));
+  if (bytes < kLeastSharedBytes || thread_count == 1 || apart < bytes) return std::memmove(to, from, bytes);
   ForBlocks(bytes, kBlockBytes, [=](Index begin, Index end) {
     std::memcpy(static_cast<char*>(to) + begin, static_cast<const char*>(from) + begin, end - begin);
   });
