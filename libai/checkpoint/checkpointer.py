@@ -168,7 +168,8 @@ class Checkpointer:
 
     def rehearse(self) -> None:
         """Raise now if a save would refuse the type of some state. Nothing is written. Every rank must call this."""
-        if any(gather(lambda: self._save_to_disk)):
+        is_stock = getattr(self.save, "__func__", None) is Checkpointer.save  # a user's may hold anything
+        if any(gather(lambda: self._save_to_disk and is_stock)):
             gather(lambda: require_savable(self._objects()))
 
     def wait(self) -> None:

@@ -71,12 +71,17 @@ def _describe_state(
 
 def require_savable(objects: Mapping[str, Any]) -> None:
     """Raise the `CheckpointError` that a save would, if some state is of a type that cannot be stored."""
+    refusals = []  # raised only at the end, since the other ranks may wait in a later object's `state_dict`
     for name, obj in objects.items():
         try:
             if (kind := kind_of(name, obj)) != "module":
                 _describe_state(name, kind, objects, {})
-        except (AttributeError, LookupError):
-            continue  # a user's `state_dict` may read what only a later update makes
+        except CheckpointError as refusal:
+            refusals.append(refusal)
+        except Exception:
+            continue  # a user's `state_dict` may need what only a later update makes
+    if refusals:
+        raise refusals[0]
 
 
 def _without_base(module: nn.Module, saved: Mapping[str, Any]) -> dict[str, Any]:

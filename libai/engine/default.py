@@ -160,11 +160,19 @@ class DefaultTrainer(TrainerBase):
         self.cfg.dataloader.consumed_samples = self._trainer.consumed_samples
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: own for name, hook in self._named_hooks().items() if (own := hook.state_dict())}
+        attributes, states, failures = self._model_attributes.state_dict(), {}, []
+        for name, hook in self._named_hooks().items():
+            try:
+                if own := hook.state_dict():
+                    states[name] = own
+            except Exception as failure:  # perhaps on this rank only, while the others wait in a later hook
+                failures.append(failure)
+        if failures:
+            raise failures[0]
         state: dict[str, Any] = {"progress": self._trainer.state_dict(), "hooks": states}
         if self._start.tokenizer_digest:
             state["tokenizer"] = self._start.tokenizer_digest
-        if attributes := self._model_attributes.state_dict():
+        if attributes:
             state["model_attributes"] = attributes
         if names := loaders.label_names(self.train_loader):
             return {**state, "label_names": names}  # so that an export does not need the data

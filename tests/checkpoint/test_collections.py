@@ -1,14 +1,17 @@
 """State in deques, sets and dicts with defaults, as PyTorch users keep it in hooks, optimizers and models."""
 
 from collections import Counter, defaultdict, deque
+from pathlib import Path
 
 import pytest
 
+from libai.checkpoint import Checkpointer
 from libai.config import LazyCall
 from libai.engine import DefaultTrainer, hooks
 from libai.errors import CheckpointError
 from libai.runtime import flow
 from tests.engine.test_trainer import Regression, regression
+from tests.ranks import run_ranks
 
 NAMES = "recent", "seen", "counts", "lists"
 
@@ -88,16 +91,37 @@ def test_state_that_cannot_be_saved_stops_the_run_at_once(tmp_path, owner):
     assert trainer.iter == 0
 
 
-def test_a_hook_may_have_no_state_yet_after_the_first_update(tmp_path):
+@pytest.mark.parametrize("summary", [lambda x: x[-1], max, lambda x: sum(x) / len(x)])
+def test_a_hook_may_have_no_state_yet_after_the_first_update(tmp_path, summary):
     class Late(hooks.HookBase):
-        def before_step(self):
-            if self.trainer.iter:
-                self.last = self.trainer.iter
-
         def state_dict(self):
-            return {"last": self.last}
+            return {"summary": summary(range(self.trainer.iter))}
 
     trainer = trainer_in(tmp_path)
     trainer.register_hooks([Late()])
     trainer.train()
     assert (tmp_path / "model_final").is_dir()
+
+
+def test_a_hook_may_have_no_state_yet_on_one_rank_only(tmp_path):
+    run_ranks(2, Path(__file__).with_name("on_late_state.py"), tmp_path, timeout=120)
+    assert (tmp_path / "model_final").is_dir()
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_a_checkpointer_with_its_own_save_decides_what_it_can_hold(tmp_path, is_subclass):
+    saved = []
+
+    class Own(Checkpointer if is_subclass else object):
+        poll = wait = lambda self: None
+        save = lambda self, name, **extra: saved.append(name)
+
+    class Trainer(DefaultTrainer):
+        def build_hooks(self):
+            own = Own(self.model, optimizer=self.optimizer) if is_subclass else Own()
+            return [hooks.PeriodicCheckpointer(own, 0)]
+
+    trainer = Trainer(regression(tmp_path, "graph.enabled=False"))
+    trainer.optimizer.state["own"] = object()
+    trainer.train()
+    assert saved == ["model_final"]

@@ -31,7 +31,7 @@ class HookBase:
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run must get back: numbers, strings and tensors, in lists, deques and dicts.
 
-        The trainer saves it in each checkpoint.
+        The trainer saves it in each checkpoint, and also tries it after the first update, so it must change nothing.
         """
         return {}
 

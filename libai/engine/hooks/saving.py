@@ -104,7 +104,8 @@ class PeriodicCheckpointer(HookBase):
 
     def after_step(self) -> None:
         self._checkpointer.poll()
-        if self.trainer.iter == self.trainer.start_iter:  # the first save may be hours away
+        # The first save may be hours away. A checkpointer of the user's own need not be able to rehearse.
+        if self.trainer.iter == self.trainer.start_iter and hasattr(self._checkpointer, "rehearse"):
             self._checkpointer.rehearse()
         self.step(self.trainer.iter)
 
