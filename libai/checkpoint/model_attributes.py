@@ -7,12 +7,13 @@ unbroken one. Tensors count too, since a cached table is of no use without the l
 import copy
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from libai import parallel
+from libai.checkpoint import tree
 from libai.checkpoint.manifest import DTYPES
 from libai.layers.adopt import map_tensors
 from libai.layers.module_tensors import tensors_in
@@ -56,13 +57,15 @@ class ModelAttributes:
         state = {}
         for path, owner in self._owners():
             for name, value in self._changed(path, owner).items():
-                state[f"{path}.{name}".lstrip(".")] = map_tensors(_stored, value)
+                state[f"{path}.{name}".lstrip(".")] = _stored(value)
         return state
 
     def _changed(self, path: str, owner: Any) -> dict[str, Any]:
         changed, large = {}, {}
         for name, value in _attributes(owner).items():
             initial, tensors = self._initial.get((path, name)), tensors_in(value)
+            if _loses_its_type(value) and not isinstance(initial, dict):
+                continue  # a newly built model has no such dict to fill
             if tensors and not isinstance(initial, np.ndarray):  # `forward` or a hook has made them
                 if not _is_users(owner):
                     continue  # a stock layer makes its own again
@@ -84,15 +87,25 @@ class ModelAttributes:
             beside = [present, *(owner.parameters() if isinstance(owner, nn.Module) else ())]
             placements = (x.placement for x in tensors_in(beside) if x.is_global)
             value = _restored(stored, next(placements, parallel.get_stage_placement(0)))
-            if (
-                isinstance(present, dict) and type(value) is dict
-            ):  # in place, since a hook may hold the same dict
-                present.clear()
-                present.update(value)
-            elif type(present) is type(value) is list:
-                present[:] = value
-            else:
+            if not _refill(present, value):
                 setattr(owner, name, value)
+
+
+def _refill(present: Any, value: Any) -> bool:
+    """Put `value`'s items into `present`, which a hook may hold too. False if it is another kind of thing."""
+    is_alike = type(present) is type(value) or (isinstance(present, dict) and type(value) is dict)
+    if not is_alike or not isinstance(value, dict | set | list | deque):
+        return False
+    if isinstance(value, deque) and value.maxlen != present.maxlen:
+        return False
+    present.clear()
+    (present.extend if isinstance(value, list | deque) else present.update)(value)
+    return True
+
+
+def _loses_its_type(value: Any) -> bool:
+    """Whether `value` would come back from a checkpoint as a plain dict, though it is more than that."""
+    return isinstance(value, dict) and type(value) is not dict and not tree.default_of(value)
 
 
 def _is_users(value: Any) -> bool:
@@ -115,7 +128,8 @@ def _is_state(value: Any, depth: int = 3) -> bool:
         return len(value) <= _MOST_ITEMS and all(map(_is_scalar, value))
     if type(value) in (list, tuple, dict, Counter, OrderedDict, defaultdict):
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        return depth > 0 and len(value) <= _MOST_ITEMS and all(_is_state(item, depth - 1) for item in items)
+        fit = (_is_state(item, depth - 1) and not _loses_its_type(item) for item in items)
+        return depth > 0 and len(value) <= _MOST_ITEMS and all(fit)
     return value is None or _is_scalar(value)
 
 
@@ -137,14 +151,23 @@ def _equal(new: Any, old: Any) -> bool:
     return bool(new == old)
 
 
-def _stored(x: flow.Tensor) -> Any:
-    whole = flow.tensor(parallel.tton(x), dtype=x.dtype)
-    return {_GLOBAL: whole} if x.is_global else whole
+def _stored(value: Any) -> Any:
+    if isinstance(value, flow.Tensor):
+        whole = flow.tensor(parallel.tton(value), dtype=value.dtype)
+        return {_GLOBAL: whole} if value.is_global else whole
+    return _map_items(_stored, value)
 
 
 def _restored(value: Any, placement: Any) -> Any:
     if type(value) is dict and _GLOBAL in value:
         return value[_GLOBAL].to_global(placement=placement, sbp=[flow.sbp.broadcast] * placement.ranks.ndim)
-    if type(value) is dict:
-        return {key: _restored(item, placement) for key, item in value.items()}
-    return type(value)(_restored(x, placement) for x in value) if type(value) in (list, tuple) else value
+    return _map_items(lambda item: _restored(item, placement), value)
+
+
+def _map_items(function: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of a collection, with `function` applied to what may hold tensors. A dict keeps its default."""
+    if isinstance(value, dict):
+        return tree.with_default({key: function(item) for key, item in value.items()}, tree.default_of(value))
+    if type(value) in (deque, set):
+        return value.copy()
+    return type(value)(map(function, value)) if type(value) in (list, tuple) else value

@@ -18,10 +18,10 @@ from libai.optim.history import History, history_of
 from libai.optim.state import update_sbp
 from libai.runtime import flow, nn
 from libai.runtime.optimizers import ParamGroup, options_of, own_attributes, state_table
+from libai.utils.user_code import is_plain_set
 
 if TYPE_CHECKING:
     from libai.checkpoint.objects import Restoration
-from libai.utils.user_code import is_plain_set
 
 logger = logging.getLogger(__name__)
 _WHOLE_STATE = "$value"  # the one slot of a parameter whose state is not a dict

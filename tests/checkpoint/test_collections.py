@@ -1,15 +1,16 @@
 """State in deques, sets and dicts with defaults, as PyTorch users keep it in hooks, optimizers and models."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import pytest
 
-from libai.checkpoint import Checkpointer
+from libai.checkpoint import Checkpointer, tree
+from libai.checkpoint.model_attributes import ModelAttributes
 from libai.config import LazyCall
 from libai.engine import DefaultTrainer, hooks
 from libai.errors import CheckpointError
-from libai.runtime import flow
+from libai.runtime import flow, nn
 from tests.engine.test_trainer import Regression, regression
 from tests.ranks import run_ranks
 
@@ -125,3 +126,28 @@ def test_a_checkpointer_with_its_own_save_decides_what_it_can_hold(tmp_path, is_
     trainer.optimizer.state["own"] = object()
     trainer.train()
     assert saved == ["model_final"]
+
+
+def test_a_models_collections_keep_their_types_and_their_other_holders():
+    class Model(nn.Module, Notes):
+        def __init__(self):
+            super().__init__()
+            self.start()
+            self.nested, self.late, self.ordered = {"a": Counter()}, None, None
+            self.own_defaults = defaultdict(lambda: defaultdict(lambda: 1))
+
+        def forward(self, key):
+            self.note()
+            self.late, self.ordered = self.late or defaultdict(list), self.ordered or OrderedDict(a=1)
+            self.late[key].append(1)
+            self.nested["a"][key] += 1
+            self.own_defaults["a"][key] += 1
+            self.ordered.move_to_end("a")
+
+    unbroken, resumed = Model(), Model()
+    attributes, held = ModelAttributes(unbroken), resumed.notes()
+    unbroken("first")
+    ModelAttributes(resumed).load_state_dict(tree.decode(tree.encode(attributes.state_dict(), "", {}), None))
+    for model in unbroken, resumed:
+        model("second")
+    assert (held, resumed.nested, resumed.late) == (unbroken.notes(), unbroken.nested, unbroken.late)
