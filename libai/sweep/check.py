@@ -1,6 +1,7 @@
 """Checks every point's config as its run will, on the same ranks, and says what the sweep needs to know of each."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ def _check(config: str, overrides: list[str], point: Point, script: str | None) 
     train, evaluation = cfg.train, cfg.train.evaluation
     saved = {key: value for key, value in as_saved(cfg).items() if key not in _WITHOUT_EFFECT}
     if script:
-        saved["--script"] = Path(script).name
+        saved["--script"] = os.path.relpath(script)
     digest = xxhash.xxh64_hexdigest(json.dumps(saved, sort_keys=True, default=str).encode())
     folders = [f"train.output_dir={escape(str(Path(train.output_dir, point.name)))}"]
     if (

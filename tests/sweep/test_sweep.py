@@ -57,6 +57,11 @@ def test_a_script_of_the_users_own_runs_each_point(tmp_path):
     arguments = (tmp_path / "runs/optim.lr=0.5/arguments").read_text().split()
     assert arguments[:2] == ["--config-file", str(GPT)] and "optim.lr=0.5" in arguments
 
+    (namesake := tmp_path / "other/mine.py").parent.mkdir()
+    namesake.write_text(script.read_text().replace("'arguments'", "'other'"))
+    assert sweep(tmp_path / "runs", "--over", "optim.lr=0.5", "--script", namesake).returncode == 0
+    assert (tmp_path / "runs/optim.lr=0.5/other").exists()
+
 
 @pytest.mark.parametrize(
     "points, message",
