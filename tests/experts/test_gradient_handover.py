@@ -19,7 +19,7 @@ def test_no_copy_is_made_and_later_gradients_are_added():
     (layer, loss), ran = layer_and_loss(), {}
     with meters.timing(ran):
         loss.backward(retain_graph=True)
-    assert ran["identity"].calls == 2  # for the two inputs of the activation, and none for the three stacks
+    assert "libai_grouped_outer" in ran and "identity" not in ran  # which is OneFlow's op for a copy
     once = [read(stack.grad) for stack in layer.experts.parameters()]
     loss.backward()
     assert_close([read(stack.grad) for stack in layer.experts.parameters()], [2 * each for each in once])
