@@ -17,8 +17,8 @@ constexpr Index kMostRows = 512, kLeastRows = 128, kMostLogits = 1 << 25;
 // Every block of classes reads the tokens and their gradients again.
 constexpr Index kLeastClasses = 512, kLogitsInBlock = 1 << 21;
 
-// Scratch that is kept for the next call, since fresh pages take 1% of GPT-2's step. That adds nothing to a run's
-// peak memory: graphs and the eager allocator hold on to theirs too, so it was always on top of them.
+// Scratch that is kept for the next call, since fresh pages take 1% of GPT-2's step. A graph's peak memory stays
+// the same, since the graph holds on to its own buffers too.
 class Buffer {
  public:
   explicit Buffer(Index floats) : block_(spare_.exchange(nullptr)) {
