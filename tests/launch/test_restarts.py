@@ -35,8 +35,7 @@ def test_a_killed_and_crashed_run_ends_as_an_unbroken_one_and_never_resumes_an_e
     result = troubled(folder, "0:1:kill 3:0:crash", 2)
     assert result.returncode == 0 and "restart 2 of 2" in result.stdout, result.stdout
     starts = [result.stdout.count(f"Training from iteration {n} ") for n in (0, 2, 6)]
-    # Rank 1 may be killed before rank 0 has logged the first attempt's start.
-    assert starts in ([2, 1, 0], [1, 1, 0]) and outcome(folder) == outcome(unbroken)
+    assert starts == [2, 1, 0] and outcome(folder) == outcome(unbroken)
 
 
 @pytest.mark.full_matrix

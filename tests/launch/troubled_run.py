@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+from libai import parallel
 from libai.engine import DefaultTrainer
 from libai.engine.main import main
 from libai.engine.trainer import HookBase
@@ -21,6 +22,9 @@ KINDS = dict(
 
 
 class Trouble(HookBase):
+    def before_train(self):
+        parallel.synchronize()  # or trouble at iteration 0 could come before rank 0 has logged the start
+
     def before_step(self):
         for plan in os.environ.get("TROUBLE", "").split():
             iteration, rank, kind = plan.split(":")
